@@ -1,0 +1,50 @@
+"""What a kernel that touches state is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorsession._dtypes import Array
+from tensorsession_server.state.containers import Containers
+from tensorsession_server.state.handles import HandleTable
+from tensorsession_server.state.ledger import Account
+
+
+@dataclass(slots=True)
+class SessionState:
+    """The state that a session's runs can reach."""
+
+    account: Account
+    handles: HandleTable
+    containers: Containers
+    # What a node keeps between runs, by node name: a random generator, a queue with no shared_name.
+    # Whatever has a `destroy` method is destroyed with the session.
+    private: dict[str, Any] = field(default_factory=dict)
+
+    def destroy(self) -> None:
+        self.handles.clear()
+        for thing in self.private.values():
+            if hasattr(thing, "destroy"):
+                thing.destroy()
+        self.private.clear()
+
+
+class Context:
+    """One run. The engine calls `close` when the run ends, however it ends."""
+
+    __slots__ = ("_at_exit", "new_handles", "session")
+
+    def __init__(self, session: SessionState) -> None:
+        self.session = session
+        # By node name, the handle and tensor to store if the run succeeds and fetches that node.
+        self.new_handles: dict[str, tuple[str, Array]] = {}
+        self._at_exit: list[Callable[[], None]] = []
+
+    def at_exit(self, callback: Callable[[], None]) -> None:
+        self._at_exit.append(callback)
+
+    def close(self) -> None:
+        while self._at_exit:
+            self._at_exit.pop()()

@@ -1,0 +1,82 @@
+"""Keeps large work off the event loop, and within the memory limits."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from tensorsession._codec import MAX_RANK
+from tensorsession._dtypes import DType
+from tensorsession.errors import InvalidArgument
+from tensorsession_server.state.ledger import Account
+
+T = TypeVar("T")
+
+# Work on this many bytes takes about as long as the trip to a thread and back.
+LARGE_BYTES = 512 * 1024
+
+
+class TooLargeForLoop(BaseException):
+    """Raised by `reserve` on the event loop. The caller runs the kernel again, by `in_pool`."""
+
+
+class _Worker(threading.local):
+    # Set while this thread works for `in_pool`: charges that many bytes to the run, or raises.
+    charge: Callable[[int], None] | None = None
+
+
+_worker = _Worker()
+_pool = ThreadPoolExecutor(max(2, os.cpu_count() or 1), "kernel", initializer=lambda: np.seterr(all="ignore"))
+
+
+def reserve(shape: Iterable[int], dtype: DType) -> None:
+    """A kernel calls this before it allocates an output or scratch array that can outgrow its inputs."""
+    shape = [int(size) for size in shape]
+    if len(shape) > MAX_RANK:
+        raise InvalidArgument(f"the result would have {len(shape)} dimensions, and the most is {MAX_RANK}")
+    if shape and min(shape) < 0:
+        raise InvalidArgument(f"the result would have shape {tuple(shape)}, with a negative size")
+    size = math.prod(shape) * dtype.itemsize
+    if size >= LARGE_BYTES:
+        if _worker.charge is None:
+            raise TooLargeForLoop
+        _worker.charge(size)
+
+
+async def in_pool(account: Account, function: Callable[[], T]) -> T:
+    """Runs `function`, which may touch arrays only, on a thread. What it reserves is charged until it ends."""
+    loop = asyncio.get_running_loop()
+    reserved = 0
+
+    async def charge_on_loop(size: int) -> None:
+        nonlocal reserved
+        account.charge(size)
+        reserved += size
+
+    def work() -> T:
+        _worker.charge = lambda size: asyncio.run_coroutine_threadsafe(charge_on_loop(size), loop).result()
+        try:
+            return function()
+        finally:
+            _worker.charge = None
+            if reserved:  # even if the run was cancelled: the thread went on using the memory
+                loop.call_soon_threadsafe(account.refund, reserved)
+
+    return await loop.run_in_executor(_pool, work)
+
+
+async def compute(account: Account, input_bytes: int, function: Callable[[], T]) -> T:
+    """Runs `function` here if it is small, and by `in_pool` if its inputs or what it reserves are large."""
+    if input_bytes < LARGE_BYTES:
+        try:
+            return function()
+        except TooLargeForLoop:
+            pass
+    return await in_pool(account, function)

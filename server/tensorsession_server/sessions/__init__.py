@@ -1,0 +1,1 @@
+"""Tenants, their sessions, and the replies kept for retries."""

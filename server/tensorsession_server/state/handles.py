@@ -1,0 +1,68 @@
+"""The tensors that a session holds by handle."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorsession._dtypes import Array
+from tensorsession._text import quote
+from tensorsession.errors import InvalidArgument
+from tensorsession_server.state.ledger import Account
+from tensorsession_server.state.values import DEVICE, compact
+
+
+@dataclass(frozen=True)
+class HandleResource:
+    """What `GetSessionHandleV2` boxes."""
+
+    handle: str
+
+
+def new_handle(label: str = "tensor") -> str:
+    # TensorFlow's client reads the last part as a device, and keys its reader nodes by the first.
+    return f"{label};{secrets.token_hex(16)};{DEVICE}"
+
+
+class HandleTable:
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._tensors: dict[str, tuple[Array, float]] = {}
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __contains__(self, handle: str) -> bool:
+        return handle in self._tensors
+
+    def __iter__(self) -> Iterator[tuple[str, Array, float]]:
+        """Each handle, its tensor, and when it was made."""
+        return iter([(handle, tensor, created) for handle, (tensor, created) in self._tensors.items()])
+
+    def add_all(self, tensors: dict[str, Array]) -> None:
+        """Stores each tensor under its new handle, or none of them."""
+        tensors = {handle: compact(tensor) for handle, tensor in tensors.items()}
+        self._account.hold_all(tensors.values())
+        now = time.time()
+        for handle, tensor in tensors.items():
+            self._tensors[handle] = tensor, now
+
+    def get(self, handle: str) -> Array:
+        entry = self._tensors.get(handle)
+        if entry is None:
+            # Not NOT_FOUND: this is TensorFlow's status, and it leaves NOT_FOUND to mean that the session has ended.
+            raise InvalidArgument(
+                f"handle {quote(handle)} names no tensor: it was deleted, or belongs to another session",
+                "UNKNOWN_HANDLE",
+            )
+        return entry[0]
+
+    def delete(self, handle: str) -> None:
+        self._account.release(self.get(handle))
+        del self._tensors[handle]
+
+    def clear(self) -> None:
+        self._account.release_all(tensor for tensor, _ in self._tensors.values())
+        self._tensors.clear()

@@ -1,0 +1,117 @@
+"""Blocked operations. Each is a future in a line, never a held thread."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from tensorsession.errors import Error, ResourceExhausted
+
+Want = TypeVar("Want")
+Result = TypeVar("Result")
+
+
+class WaitingRoom:
+    """Counts a tenant's waiters."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.count = 0
+
+
+class Waiter(asyncio.Future[Result], Generic[Want, Result]):
+    """One place in a line. It leaves the line in the same moment that it is served, fails or is cancelled."""
+
+    def __init__(self, line: Line[Want, Result], want: Want) -> None:
+        super().__init__()
+        self.want = want
+        self.since = time.time()
+        self._line = line
+
+    def serve(self, result: Result) -> None:
+        self._line.unlink(self)
+        self.set_result(result)
+
+    def fail(self, error: Error) -> None:
+        self._line.unlink(self)
+        self.set_exception(error)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not super().cancel():
+            return False
+        self._line.unlink(self)
+        self._line.settle()
+        return True
+
+    async def outcome(
+        self,
+        timeout: float | None = None,
+        expired: Callable[[], Error] | None = None,
+        undo: Callable[[Result], None] | None = None,
+    ) -> Result:
+        """Waits to be served, or raises `expired()` after `timeout` seconds.
+
+        A waiter can be served and cancelled in one turn of the loop. Then `undo` gets the result back; with no
+        `undo`, what was done stands, and the result is returned.
+        """
+        timer = None
+        if timeout is not None and not self.done():
+            assert expired is not None
+            if timeout > 0:
+                timer = self.get_loop().call_later(timeout, self._expire, expired)
+            else:
+                self._expire(expired)
+        try:
+            return await self
+        except asyncio.CancelledError:
+            if not self.cancel() and not self.cancelled() and self.exception() is None:
+                if undo is None:
+                    return self.result()
+                undo(self.result())
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _expire(self, expired: Callable[[], Error]) -> None:
+        if not self.done():
+            self.fail(expired())
+            self._line.settle()
+
+
+class Line(Generic[Want, Result]):
+    """Waiters, first come first served. `settle` is called when one gives up, since the next may be servable."""
+
+    def __init__(self, room: WaitingRoom, settle: Callable[[], None]) -> None:
+        self.settle = settle
+        self._room = room
+        self._waiters: OrderedDict[Waiter[Want, Result], None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._waiters)
+
+    def __iter__(self) -> Iterator[Waiter[Want, Result]]:
+        """A copy of the line, so that waiters may be served on the way."""
+        return iter(list(self._waiters))
+
+    @property
+    def first(self) -> Waiter[Want, Result]:
+        return next(iter(self._waiters))
+
+    def park(self, want: Want) -> Waiter[Want, Result]:
+        if self._room.count >= self._room.limit:
+            raise ResourceExhausted(
+                f"{self._room.count} operations are blocked already; let some finish, or raise --max-waiters",
+                "WAITER_LIMIT",
+            )
+        waiter = Waiter(self, want)
+        self._waiters[waiter] = None
+        self._room.count += 1
+        return waiter
+
+    def unlink(self, waiter: Waiter[Want, Result]) -> None:
+        del self._waiters[waiter]
+        self._room.count -= 1
