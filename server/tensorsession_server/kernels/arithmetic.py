@@ -1,0 +1,75 @@
+"""Rules that the math kernels share: broadcasting, the precision of sums, and integer division."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorsession._dtypes import DType
+from tensorsession.errors import InvalidArgument
+from tensorsession_server.kernels.registry import HALF, Array
+from tensorsession_server.kernels.work import reserve
+
+FLOAT32: DType = np.dtype("float32")
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype to compute in. Sums in 16-bit floats stall: a thousand bfloat16 ones add up to 256."""
+    return FLOAT32 if dtype in HALF else dtype
+
+
+def widen(x: Array) -> Array:
+    return x.astype(FLOAT32) if x.dtype in HALF else x
+
+
+def narrow(x: Array, dtype: DType) -> Array:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape that both broadcast to, if there is one."""
+    longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
+    shape = list(longer)
+    for axis, size in enumerate(shorter, len(longer) - len(shorter)):
+        if shape[axis] == 1:
+            shape[axis] = size
+        elif size != 1 and size != shape[axis]:
+            return None
+    return tuple(shape)
+
+
+def reserve_broadcast(first: tuple[int, ...], second: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    """The shape that both broadcast to, with room reserved for a result that is larger than either."""
+    shape = broadcast_shape(first, second)
+    if shape is None:
+        raise InvalidArgument(f"the shapes {first} and {second} do not broadcast together")
+    if shape != first and shape != second:
+        reserve(shape, dtype)
+    return shape
+
+
+def require_same_shape(**tensors: Array) -> None:
+    (first_name, first), *others = tensors.items()
+    for name, other in others:
+        if other.shape != first.shape:
+            raise InvalidArgument(f"{first_name} has shape {first.shape}, but {name} has shape {other.shape}")
+
+
+def scalar_int(tensor: Array, name: str) -> int:
+    if tensor.ndim:
+        raise InvalidArgument(f"{name} must be a scalar, but has shape {tensor.shape}")
+    return int(tensor)
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """`axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise InvalidArgument(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def divide_toward_zero(x: Array, y: Array) -> Array:
+    """Integer division as in C."""
+    quotient: Array = np.floor_divide(x - np.fmod(x, y), y)
+    return quotient
