@@ -17,11 +17,13 @@ runs. It may be `async` if it can wait. Any other kernel is pure: it may be fold
 
 Attributes are keyword-only, with TensorFlow's names and defaults. One that the kernel does not name is ignored.
 Their annotations: int, float, bool, str, bytes, Literal[...], DType, Shape, Array, `tuple[X, ...]` of these, and
-`X | None` for one that may be left out. The keyword `node_name: str` gets the node's name.
+`X | None` for one that may be left out. The keyword `node_name: str` gets the node's name, with the path of its
+call site if it is in a function, and `graph_version: int` gets the graph's producer version, or 0.
 
 The return annotation gives the outputs: None, one value, a `tuple` of them, or a `list`, for which `outputs=` names
-the attribute that holds their count or their types. A NumPy scalar will do for an array of rank 0. A `Ref` in the
-annotation makes a reference edge. Kernels run with NumPy's warnings off, and the engine adds the node to any error.
+the attribute that holds their count or their types. A tuple may end in such a list. A NumPy scalar will do for an
+array of rank 0. A `Ref` in the annotation makes a reference edge. Kernels run with NumPy's warnings off, and the
+engine adds the node to any error.
 """
 
 from __future__ import annotations
@@ -80,6 +82,10 @@ class Kernel:
     output_names: tuple[str, ...]
     # The dtypes for which the kernel is exactly this ufunc, so that a plan may call that in its place.
     ufuncs: Mapping[DType, np.ufunc]
+    # For an async kernel: whether it may wait for another op, as a dequeue does, and not just for the thread pool.
+    blocks: bool
+    # It looks only at shapes, or returns a view, so that even a large input is not worth a trip to the pool.
+    constant_time: bool
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -99,13 +105,15 @@ def kernel(
     outputs: str | None = None,
     output_names: tuple[str, ...] = (),
     ufuncs: Mapping[DType, np.ufunc] | None = None,
+    blocks: bool = True,
+    constant_time: bool = False,
 ) -> Callable[[F], F]:
     """Registers a function as the kernel of each of `ops`."""
 
     def register(function: F) -> F:
         for op in ops:
             assert op not in _KERNELS, f"{op} has two kernels"
-            _KERNELS[op] = Kernel(op, function, dtypes, outputs, output_names, ufuncs or {})
+            _KERNELS[op] = Kernel(op, function, dtypes, outputs, output_names, ufuncs or {}, blocks, constant_time)
         return function
 
     return register

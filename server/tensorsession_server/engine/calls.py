@@ -1,0 +1,130 @@
+"""The ops that call functions of the graph's library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from tensorsession._dtypes import DType, dtype_name
+from tensorsession._text import quote
+from tensorsession.errors import InvalidArgument
+from tensorsession_server.engine.execution import execute
+from tensorsession_server.engine.nodes import Kind
+from tensorsession_server.engine.operations import DEAD, Operation, Value
+from tensorsession_server.engine.program import Program
+from tensorsession_server.engine.run import Run
+from tensorsession_server.kernels.basic import is_true
+from tensorsession_server.kernels.registry import INDEX, PLAIN
+from tensorsession_server.state.values import Ref
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    program: Program
+    # None where the signature leaves it open.
+    argument_dtypes: tuple[DType | None, ...]
+
+    def require_arity(self, arguments: int, results: int) -> None:
+        for what, has, needed in (
+            ("arguments", self.program.argument_count, arguments),
+            ("results", len(self.program.results), results),
+        ):
+            if has != needed:
+                raise InvalidArgument(
+                    f"the number of {what} of function {quote(self.name)} must be {needed} here, but is {has}",
+                    "MALFORMED_GRAPH",
+                )
+
+    def check(self, dtypes: Sequence[DType]) -> None:
+        for place, (dtype, wanted) in enumerate(zip(dtypes, self.argument_dtypes, strict=True)):
+            if wanted is not None and dtype != wanted:
+                raise InvalidArgument(
+                    f"argument {place} of function {quote(self.name)} must be {dtype_name(wanted)}, but is "
+                    f"{dtype_name(dtype)}",
+                    "WRONG_DTYPE",
+                )
+
+    async def call(self, run: Run, arguments: list[Value]) -> list[Value]:
+        dtypes = tuple([argument.dtype for argument in arguments])
+        if dtypes != self.argument_dtypes:
+            self.check(dtypes)
+        results = await execute(self.program, run, arguments)
+        for place, result in enumerate(results):
+            if result is DEAD:
+                raise InvalidArgument(
+                    f"result {place} of function {quote(self.name)} is on a branch that was not taken"
+                )
+        if self.program.refs:
+            return [result.read() if isinstance(result, Ref) else result for result in results]
+        return results
+
+
+class Invocation(Operation):
+    """An op that runs `functions`."""
+
+    def __init__(self, name: str, op: str, kind: Kind, output_count: int, functions: Sequence[Function]) -> None:
+        super().__init__(name, op, kind, output_count)
+        self.functions = functions
+        self.stateful = any(function.program.stateful for function in functions)
+        self.blocks = any(function.program.blocks for function in functions)
+        self.loops = kind is Kind.WHILE or any(function.program.loops for function in functions)
+
+
+class Call(Invocation):
+    def __init__(self, name: str, op: str, function: Function, input_count: int) -> None:
+        super().__init__(name, op, Kind.CALL, len(function.program.results), [function])
+        function.require_arity(input_count, self.output_count)
+
+    async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
+        if perf_counter() > run.turn_ends:
+            await run.pause()
+        return await self.functions[0].call(run, inputs)
+
+
+def _truth(predicate: Value) -> bool:
+    if predicate.dtype not in PLAIN:
+        raise InvalidArgument(f"a {dtype_name(predicate.dtype)} tensor cannot be a condition", "WRONG_DTYPE")
+    return is_true(predicate)
+
+
+class Branch(Invocation):
+    """If, whose functions are for true and false, or Case, whose last function is the default."""
+
+    def __init__(self, name: str, op: str, functions: Sequence[Function], input_count: int) -> None:
+        if not functions:
+            raise InvalidArgument("attribute branches is empty", "BAD_ATTRIBUTE")
+        super().__init__(name, op, Kind.BRANCH, len(functions[0].program.results), functions)
+        self.is_if = op.endswith("If")
+        for function in functions:
+            function.require_arity(input_count - 1, self.output_count)
+
+    async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
+        if perf_counter() > run.turn_ends:
+            await run.pause()
+        return await self.functions[self._choose(inputs.pop(0))].call(run, inputs)
+
+    def _choose(self, selector: Value) -> int:
+        if self.is_if:
+            return 0 if _truth(selector) else 1
+        if selector.ndim or selector.dtype not in INDEX:
+            raise InvalidArgument(
+                f"branch_index must be an integer scalar, but is {dtype_name(selector.dtype)} of shape {selector.shape}"
+            )
+        return int(selector) if 0 <= int(selector) < len(self.functions) else -1
+
+
+class While(Invocation):
+    def __init__(self, name: str, op: str, condition: Function, body: Function, input_count: int) -> None:
+        super().__init__(name, op, Kind.WHILE, input_count, [condition, body])
+        condition.require_arity(input_count, 1)
+        body.require_arity(input_count, input_count)
+
+    async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
+        condition, body = self.functions
+        while _truth((await condition.call(run, inputs.copy()))[0]):
+            inputs = await body.call(run, inputs)
+            if perf_counter() > run.turn_ends:
+                await run.pause()
+        return inputs

@@ -1,0 +1,59 @@
+"""Charges a run for its large intermediate values, for as long as they live."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+
+from tensorsession._dtypes import Array
+from tensorsession_server.state.ledger import Account
+
+# Below this, keeping count would cost more than the kernel did.
+CHARGED_BYTES = 64 * 1024
+
+
+def _buffer(array: Array) -> Array:
+    base = array.base
+    return base if type(base) is np.ndarray else array
+
+
+class Intermediates:
+    """Python's own reference counts tell when a buffer is freed, so views and aliases need no rules here."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._charged: dict[int, tuple[weakref.ref[Array], int]] = {}
+        # A buffer may be freed on any thread, but only the event loop may touch the account.
+        self._freed: list[int] = []
+
+    def charge(self, array: Array, inputs: Iterable[Array], *, force: bool = False) -> None:
+        """Counts the buffer of `array`, unless it is that of one of the `inputs`, or is counted already."""
+        self.settle()
+        buffer = _buffer(array)
+        key = id(buffer)
+        if key in self._charged or self._account.holds(buffer) or any(_buffer(other) is buffer for other in inputs):
+            return
+        self._account.charge(buffer.nbytes, force=force)
+        freed = self._freed
+        self._charged[key] = weakref.ref(buffer, lambda _: freed.append(key)), buffer.nbytes
+
+    def forget(self, array: Array) -> bool:
+        """Stops counting the buffer of `array`. Returns whether it was counted."""
+        self.settle()
+        return self._refund(id(_buffer(array)))
+
+    def settle(self) -> None:
+        while self._freed:
+            self._refund(self._freed.pop())
+
+    def close(self) -> None:
+        for key in list(self._charged):
+            self._refund(key)
+
+    def _refund(self, key: int) -> bool:
+        entry = self._charged.pop(key, None)
+        if entry is not None:
+            self._account.refund(entry[1])
+        return entry is not None

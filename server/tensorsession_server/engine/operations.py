@@ -1,0 +1,200 @@
+"""Nodes bound to what runs them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from tensorsession._dtypes import STRING, Array, DType, dtype_name
+from tensorsession.errors import InvalidArgument
+from tensorsession_server.engine.attributes import BOOL, INT, TEXT, TYPE, Attributes
+from tensorsession_server.engine.contracts import Contract
+from tensorsession_server.engine.graph import Graph
+from tensorsession_server.engine.memory import CHARGED_BYTES
+from tensorsession_server.engine.nodes import KINDS, Kind
+from tensorsession_server.kernels import work
+
+if TYPE_CHECKING:
+    from tensorsession_server.engine.run import Run
+
+# An array, a `Ref`, or DEAD.
+Value: TypeAlias = Any
+# An operation's outputs, or, if it must wait, a coroutine that gives them.
+Started: TypeAlias = list[Value] | Coroutine[Any, Any, list[Value]]
+
+# What flows along the branch that a Switch did not take.
+DEAD: Any = None
+
+# In TensorFlow these share a reference variable's buffer, so what reads their output sees later updates.
+_PASS_REFS = ("Identity", "RefIdentity")
+
+
+def as_array(value: Any) -> Array:
+    """Makes an array of what NumPy gives for one element."""
+    if not isinstance(value, bytes):
+        return np.asarray(value)
+    array = np.empty((), STRING)
+    array[()] = value
+    return array
+
+
+class Operation:
+    """What a node does, apart from where its inputs come from."""
+
+    # It reads or changes state, so it runs even if a function's results do not need it.
+    stateful = False
+    # It may wait for another op, of this run or of another.
+    blocks = False
+    # It holds a loop, so that even one run of it may be long.
+    loops = False
+    # An output is a reference, whatever the inputs are.
+    gives_refs = False
+    # An input that is a reference goes out as one.
+    passes_refs = False
+
+    def __init__(self, name: str, op: str, kind: Kind, output_count: int) -> None:
+        self.name = name
+        self.op = op
+        self.kind = kind
+        self.output_count = output_count
+
+    def reads_ref(self, place: int) -> bool:
+        """Whether a reference at this input stands for its current value."""
+        return True
+
+    def start(self, run: Run, inputs: list[Value]) -> Started:
+        raise NotImplementedError
+
+
+class Routing(Operation):
+    """Switch, Merge, Enter, Exit or NextIteration. The executors move their values themselves."""
+
+    def __init__(self, name: str, op: str, attributes: Attributes) -> None:
+        kind = KINDS[op]
+        super().__init__(name, op, kind, 2 if kind in (Kind.SWITCH, Kind.MERGE) else 1)
+        self.gives_refs = op.startswith("Ref")
+        self.passes_refs = self.gives_refs or kind in (Kind.SWITCH, Kind.ENTER)
+        self.frame_name: str = TEXT.read(attributes, "frame_name") if kind is Kind.ENTER else ""
+        self.is_constant: bool = "is_constant" in attributes and BOOL.read(attributes, "is_constant")
+        self.parallel_iterations = 10
+        if "parallel_iterations" in attributes:
+            self.parallel_iterations = max(1, INT.read(attributes, "parallel_iterations"))
+
+    def reads_ref(self, place: int) -> bool:
+        return not self.passes_refs or (self.kind is Kind.SWITCH and place == 1)
+
+
+def switch_side(predicate: Array) -> bool:
+    if predicate.ndim or predicate.dtype.kind != "b":
+        raise InvalidArgument(
+            f"the predicate must be a bool scalar, but is {dtype_name(predicate.dtype)} of shape {predicate.shape}"
+        )
+    return bool(predicate)
+
+
+class KernelCall(Operation):
+    def __init__(self, name: str, contract: Contract, attributes: Attributes, input_count: int, graph: Graph) -> None:
+        kernel = contract.kernel
+        super().__init__(name, kernel.op, Kind.KERNEL, contract.output_count(attributes, input_count))
+        self.contract = contract
+        self.stateful = contract.stateful
+        self.blocks = contract.is_async and kernel.blocks
+        self.gives_refs = contract.gives_refs
+        self.passes_refs = kernel.op in _PASS_REFS
+        self.stated_dtype: DType | None = None
+        if contract.has_data_inputs and "T" in attributes and attributes["T"].WhichOneof("value") != "list":
+            self.stated_dtype = TYPE.read(attributes, "T")
+        keywords = {
+            keyword: reader.read(attributes, keyword, graph.grow)
+            for keyword, reader in contract.readers.items()
+            if keyword in attributes or keyword not in contract.defaults
+        }
+        for keyword in contract.supplied:
+            keywords[keyword] = name if keyword == "node_name" else graph.producer
+        self.function: Callable[..., Any] = kernel.function
+        if keywords:
+            self.function = functools.partial(kernel.function, **keywords)
+        # The inputs' dtypes that have passed the checks.
+        self.accepted = contract.accepted(self.stated_dtype)
+
+    def reads_ref(self, place: int) -> bool:
+        return not self.passes_refs and place not in self.contract.ref_inputs
+
+    def start(self, run: Run, inputs: list[Value]) -> Started:
+        contract = self.contract
+        if contract.ref_inputs:
+            arrays = self._check_with_refs(inputs)
+        elif self.passes_refs and not isinstance(inputs[0], np.ndarray):
+            inputs[0].read()  # which fails if the variable has no value yet
+            return inputs
+        else:
+            arrays = inputs
+            self.check(tuple([array.dtype for array in inputs]))
+        size = 0
+        for array in arrays:
+            size += array.nbytes
+        if contract.is_async or (self.stateful and size >= CHARGED_BYTES):
+            return self._change_state(run, inputs, arrays)
+        if self.stateful:
+            return self.outputs(run, self.function(run.context, *inputs), arrays)
+        if size < work.LARGE_BYTES or contract.kernel.constant_time:
+            try:
+                return self.outputs(run, self.function(*inputs), arrays)
+            except work.TooLargeForLoop:
+                pass
+        return self._in_pool(run, inputs)
+
+    def check(self, dtypes: tuple[DType | None, ...]) -> None:
+        if dtypes not in self.accepted:
+            self.contract.check_dtypes(dtypes, self.stated_dtype)
+            if len(self.accepted) > 256:
+                self.accepted.clear()
+            self.accepted.add(dtypes)
+
+    def outputs(self, run: Run, returned: Any, inputs: Sequence[Array]) -> list[Value]:
+        """What the kernel returned, as a list of arrays and references, with the large ones charged."""
+        contract = self.contract
+        if contract.returns_one:
+            if type(returned) is np.ndarray and returned.nbytes < CHARGED_BYTES:
+                return [returned]
+            values = [returned]
+        elif contract.returns_nested:
+            values = [*returned[:-1], *returned[-1]]
+        else:
+            values = list(returned or ())
+        if len(values) != self.output_count:
+            raise InvalidArgument(f"its attributes promise {self.output_count} outputs, but it gave {len(values)}")
+        if self.gives_refs:
+            return values
+        for place, value in enumerate(values):
+            if type(value) is not np.ndarray:
+                values[place] = as_array(value)
+            elif value.nbytes >= CHARGED_BYTES:
+                run.intermediates.charge(value, inputs)
+        return values
+
+    def _check_with_refs(self, inputs: list[Value]) -> list[Array]:
+        refs = self.contract.ref_inputs
+        for place, kind in refs.items():
+            if not isinstance(inputs[place], kind):
+                raise InvalidArgument(f"input {place} must be a reference variable, not a tensor", "WRONG_DTYPE")
+        self.check(tuple([None if place in refs else value.dtype for place, value in enumerate(inputs)]))
+        return [value for place, value in enumerate(inputs) if place not in refs]
+
+    async def _change_state(self, run: Run, inputs: list[Value], arrays: list[Array]) -> list[Value]:
+        # State counts what it keeps, so the run must not count the same bytes meanwhile.
+        lent = run.lend(arrays)
+        returned = self.function(run.context, *inputs)
+        if self.contract.is_async:
+            returned = await returned
+        for array in lent:
+            run.intermediates.charge(array, (), force=True)
+        return self.outputs(run, returned, arrays)
+
+    async def _in_pool(self, run: Run, inputs: list[Value]) -> list[Value]:
+        run.settle()
+        returned = await work.in_pool(run.account, functools.partial(self.function, *inputs))
+        return self.outputs(run, returned, inputs)

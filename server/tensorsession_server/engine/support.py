@@ -1,0 +1,69 @@
+"""Which ops the server runs, and why it does not run the others."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from tensorsession._text import quote
+from tensorsession.errors import Unimplemented
+from tensorsession.v1 import graph_pb2
+from tensorsession_server.engine.nodes import KINDS
+from tensorsession_server.kernels.registry import kernels
+
+MISSING = "the server has no kernel for it"
+
+REFUSED_OPS: Mapping[str, str] = {
+    op: reason
+    for reason, ops in {
+        "it would run the client's code on the server": "PyFunc PyFuncStateless EagerPyFunc XlaCallModule",
+        "it would read the server's files": """
+            ReadFile MatchingFiles MatchingFilesDataset ImmutableConst Restore RestoreV2 RestoreSlice LoadAndRemapMatrix
+            GenerateVocabRemapping InitializeTableFromTextFile InitializeTableFromTextFileV2 TFRecordReader
+            TFRecordReaderV2 TextLineReader TextLineReaderV2 WholeFileReader WholeFileReaderV2 FixedLengthRecordReader
+            FixedLengthRecordReaderV2 LMDBReader RecordInput TFRecordDataset TFRecordDatasetV2 TextLineDataset
+            FixedLengthRecordDataset FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2 LMDBDataset SqlDataset LoadDataset
+        """,
+        "it would write the server's files": """
+            WriteFile Save SaveV2 SaveSlices MergeV2Checkpoints CreateSummaryFileWriter CreateSummaryDbWriter
+            DatasetToTFRecord SaveDataset SaveDatasetV2 SnapshotDataset SnapshotDatasetV2 CacheDataset CacheDatasetV2
+            FileSystemSetConfiguration Print PrintV2
+        """,
+        "it would have the server contact another host": """
+            RemoteCall Rpc TryRpc RpcCall RpcClient RpcServer DataServiceDataset DataServiceDatasetV2
+            DataServiceDatasetV3 DataServiceDatasetV4 RegisterDataset RegisterDatasetV2 DebugIdentity DebugIdentityV2
+            DebugIdentityV3 DebugNanCount DebugNumericSummary
+        """,
+        "it would stop the server": "Abort",
+    }.items()
+    for op in ops.split()
+}
+_MAX_LISTED = 30
+
+
+def supported_ops() -> list[str]:
+    return sorted({*kernels(), *KINDS})
+
+
+def is_supported(op: str, functions: Collection[str]) -> bool:
+    return op in kernels() or op in KINDS or op in functions
+
+
+def unsupported_ops(graph: graph_pb2.GraphDef) -> dict[str, str]:
+    """Each op of the graph, or of its functions, that a run could not use, and why."""
+    functions = {function.signature.name for function in graph.library.function}
+    ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
+    return {op: REFUSED_OPS.get(op, MISSING) for op in sorted(ops) if not is_supported(op, functions)}
+
+
+def unimplemented(nodes_by_op: Mapping[str, str]) -> Unimplemented:
+    """The error for a run that needs these ops, each given with one of its nodes."""
+    listed = [
+        f"{quote(op, 60)[1:-1]} (node {quote(node, 60)}{f', refused: {REFUSED_OPS[op]}' if op in REFUSED_OPS else ''})"
+        for op, node in sorted(nodes_by_op.items())[:_MAX_LISTED]
+    ]
+    if len(nodes_by_op) > _MAX_LISTED:
+        listed.append(f"and {len(nodes_by_op) - _MAX_LISTED} more")
+    return Unimplemented(
+        f"the run needs ops that this server does not run: {', '.join(listed)}; `tensorsession check` lists a graph's",
+        "UNSUPPORTED_OP",
+    )
