@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorsession._dtypes import DType
 from tensorsession.errors import InvalidArgument
+from tensorsession_server.kernels.arrays import FLOAT32, reserve_result
 from tensorsession_server.kernels.registry import HALF, Array
-from tensorsession_server.kernels.work import reserve
-
-FLOAT32: DType = np.dtype("float32")
 
 
-def widened(dtype: DType) -> DType:
+def sum_dtype(dtype: DType) -> DType:
     """The dtype to compute in. Sums in 16-bit floats stall: a thousand bfloat16 ones add up to 256."""
     return FLOAT32 if dtype in HALF else dtype
 
 
-def widen(x: Array) -> Array:
-    return x.astype(FLOAT32) if x.dtype in HALF else x
+def float_format(dtype: DType) -> np.finfo[Any]:
+    """`np.finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def narrow(x: Array, dtype: DType) -> Array:
@@ -45,7 +46,7 @@ def reserve_broadcast(first: tuple[int, ...], second: tuple[int, ...], dtype: DT
     if shape is None:
         raise InvalidArgument(f"the shapes {first} and {second} do not broadcast together")
     if shape != first and shape != second:
-        reserve(shape, dtype)
+        reserve_result(shape, dtype)
     return shape
 
 
@@ -56,20 +57,15 @@ def require_same_shape(**tensors: Array) -> None:
             raise InvalidArgument(f"{first_name} has shape {first.shape}, but {name} has shape {other.shape}")
 
 
-def scalar_int(tensor: Array, name: str) -> int:
-    if tensor.ndim:
-        raise InvalidArgument(f"{name} must be a scalar, but has shape {tensor.shape}")
-    return int(tensor)
-
-
-def checked_axis(axis: int, rank: int) -> int:
-    """`axis` counted from the front."""
-    if not -rank <= axis < rank:
-        raise InvalidArgument(f"axis {axis} is out of range for a tensor of rank {rank}")
-    return axis % rank
-
-
 def divide_toward_zero(x: Array, y: Array) -> Array:
     """Integer division as in C."""
     quotient: Array = np.floor_divide(x - np.fmod(x, y), y)
     return quotient
+
+
+def join_parts(real: Array, imaginary: Array) -> Array:
+    """Complex numbers. Adding `1j * imaginary` would turn an infinite part into NaN."""
+    dtype = np.result_type(real, np.complex64)
+    result = np.empty(reserve_broadcast(real.shape, imaginary.shape, dtype), dtype)
+    result.real, result.imag = real, imaginary
+    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -12,12 +13,13 @@ from tensorsession._dtypes import STRING, VARIANT, DType
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arithmetic import (
     divide_toward_zero,
+    join_parts,
     narrow,
     require_same_shape,
     reserve_broadcast,
-    widen,
-    widened,
+    sum_dtype,
 )
+from tensorsession_server.kernels.arrays import widened
 from tensorsession_server.kernels.registry import (
     BOOL,
     COMPLEX,
@@ -42,7 +44,7 @@ _FULL_FLOAT = FLOAT - HALF
 
 
 def _concatenate(x: Array, y: Array) -> Array:
-    count = np.broadcast(x, y).size
+    count = math.prod(reserve_broadcast(x.shape, y.shape, STRING))
     if count:
         reserve([size_of(x) * (count // x.size) + size_of(y) * (count // y.size)], _BYTE)
     return np.asarray(np.add(x, y), STRING)
@@ -67,20 +69,13 @@ def _shift(shift: Formula) -> Formula:
     return lambda x, y: shift(x, np.clip(y, 0, 8 * y.itemsize - 1))
 
 
-def _zero_where(is_zero: Any, values: Any) -> Array:
+def _zero_where(is_zero: Any, values: Array) -> Array:
     return np.where(is_zero, values.dtype.type(0), values)
 
 
 def _squared_distance(x: Array, y: Array) -> Any:
     difference = x - y
     return difference.conjugate() * difference
-
-
-def _complex(real: Array, imaginary: Array) -> Array:
-    # Adding `1j * imaginary` would turn an infinite part into NaN.
-    result = np.empty(np.broadcast(real, imaginary).shape, np.result_type(real, np.complex64))
-    result.real, result.imag = real, imaginary
-    return result
 
 
 # For each op, its formula for each set of dtypes.
@@ -104,7 +99,7 @@ _FORMULAS: dict[tuple[str, ...], dict[frozenset[DType], Formula]] = {
     ("Xlog1py",): {INEXACT: lambda x, y: _zero_where(x == 0, x * np.log1p(y))},
     ("Atan2",): {FLOAT: np.arctan2},
     ("NextAfter",): {_FULL_FLOAT: np.nextafter},
-    ("Complex",): {_FULL_FLOAT: _complex},
+    ("Complex",): {_FULL_FLOAT: join_parts},
     ("BitwiseAnd",): {INTEGER: np.bitwise_and},
     ("BitwiseOr",): {INTEGER: np.bitwise_or},
     ("BitwiseXor",): {INTEGER: np.bitwise_xor},
@@ -119,7 +114,7 @@ _FORMULAS: dict[tuple[str, ...], dict[frozenset[DType], Formula]] = {
 }
 
 
-def register_broadcasting(ops: tuple[str, ...], rules: Mapping[frozenset[DType], Formula]) -> None:
+def _register_broadcasting(ops: tuple[str, ...], rules: Mapping[frozenset[DType], Formula]) -> None:
     formulas = {dtype: formula for dtypes, formula in rules.items() for dtype in dtypes}
     ufuncs = {dtype: formula for dtype, formula in formulas.items() if isinstance(formula, np.ufunc)}
 
@@ -132,15 +127,16 @@ def register_broadcasting(ops: tuple[str, ...], rules: Mapping[frozenset[DType],
 
 
 for _ops, _rules in _FORMULAS.items():
-    register_broadcasting(_ops, _rules)
+    _register_broadcasting(_ops, _rules)
 
-# The gradient at a function's input, from the conjugate of its output `y` and the gradient `dy` there.
+# The gradient at a function's input, from its output `y` and the gradient `dy` there.
+# For Tanh and Sigmoid, it is the graph that takes the conjugate of a complex `y`.
 _GRADIENTS: dict[tuple[str, ...], Formula] = {
     ("TanhGrad",): lambda y, dy: dy * (1 - y * y),
     ("SigmoidGrad",): lambda y, dy: dy * y * (1 - y),
-    ("SqrtGrad",): lambda y, dy: _zero_where(dy == 0, 0.5 * dy / y),
-    ("RsqrtGrad",): lambda y, dy: _zero_where(dy == 0, -0.5 * (dy * y) * (y * y)),
-    ("ReciprocalGrad", "InvGrad"): lambda y, dy: _zero_where(dy == 0, -dy * y * y),
+    ("SqrtGrad",): lambda y, dy: _zero_where(dy == 0, 0.5 * dy / y.conjugate()),
+    ("RsqrtGrad",): lambda y, dy: _zero_where(dy == 0, -0.5 * dy * (y * y * y).conjugate()),
+    ("ReciprocalGrad", "InvGrad"): lambda y, dy: _zero_where(dy == 0, -dy * (y * y).conjugate()),
 }
 
 
@@ -149,7 +145,7 @@ def _register_gradient(ops: tuple[str, ...], formula: Formula) -> None:
     def gradient(y: Array, dy: Array) -> Array:
         if y.size != dy.size:
             require_same_shape(y=y, dy=dy)
-        return narrow(formula(widen(y).conjugate(), widen(dy).reshape(y.shape)), y.dtype)
+        return narrow(formula(widened(y), widened(dy).reshape(y.shape)), y.dtype)
 
 
 for _ops, _formula in _GRADIENTS.items():
@@ -165,7 +161,7 @@ def add_n(first: Array, *rest: Array) -> Array:
         return first
     if first.dtype == VARIANT:
         return _add_variants(first, *rest)
-    total: Array = np.add(first, rest[0], dtype=widened(first.dtype))
+    total: Array = np.add(first, rest[0], dtype=sum_dtype(first.dtype))
     for term in rest[1:]:
         total += term
     return narrow(total, first.dtype)

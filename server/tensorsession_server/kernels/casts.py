@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from tensorsession._dtypes import DType, dtype_name
 from tensorsession.errors import InvalidArgument, Unimplemented
-from tensorsession_server.kernels.registry import BOOL, COMPLEX, INEXACT, NUMERIC, AnyArray, Array, kernel
+from tensorsession_server.kernels.arithmetic import float_format
+from tensorsession_server.kernels.arrays import INT64, widened
+from tensorsession_server.kernels.registry import BOOL, COMPLEX, INEXACT, INTEGER, NUMERIC, AnyArray, Array, kernel
 from tensorsession_server.kernels.work import reserve
 
 _CASTABLE = NUMERIC | BOOL
@@ -25,15 +26,18 @@ def cast(x: AnyArray, *, DstT: DType, SrcT: DType | None = None, Truncate: bool 
     if DstT.itemsize > source.itemsize:
         reserve((x.size,), DstT)
     if Truncate and source in INEXACT and DstT in INEXACT:
-        x = _drop_low_bits(x, ml_dtypes.finfo(DstT).nmant)
-    if source in COMPLEX and DstT not in COMPLEX and DstT not in BOOL:
+        x = _drop_low_bits(x, float_format(DstT).nmant)
+    if source in COMPLEX and DstT not in COMPLEX:
         x = x.real
+    if source in INEXACT and DstT in INTEGER:
+        # Values out of range wrap, as C's casts do on x86. Left to NumPy, bfloat16 and uint32 would differ.
+        x = widened(x).astype(INT64) if DstT == np.uint32 else widened(x)
     return x.astype(DstT)
 
 
 def _drop_low_bits(x: Array, mantissa_bits: int) -> Array:
     """Rounds toward zero, to that many bits."""
-    excess = ml_dtypes.finfo(x.dtype).nmant - mantissa_bits
+    excess = float_format(x.dtype).nmant - mantissa_bits
     if excess <= 0:
         return x
     parts = x.ravel().view(x.real.dtype)

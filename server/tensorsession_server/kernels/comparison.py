@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import broadcast_shape, require_same_shape, reserve_broadcast
-from tensorsession_server.kernels.registry import BOOL, NUMERIC, PLAIN, REAL, Array, Mask, kernel
+from tensorsession_server.kernels.arithmetic import broadcast_shape, join_parts, require_same_shape, reserve_broadcast
+from tensorsession_server.kernels.registry import BOOL, COMPLEX, NUMERIC, PLAIN, Array, Mask, kernel
 from tensorsession_server.kernels.work import reserve
 
 
@@ -64,10 +64,13 @@ def select_broadcasting(condition: Mask, then: Array, otherwise: Array) -> Array
     return np.where(condition, then, otherwise)
 
 
-@kernel("ClipByValue", dtypes=REAL)
+@kernel("ClipByValue", dtypes=NUMERIC)
 def clip_by_value(tensor: Array, low: Array, high: Array) -> Array:
+    """A bound that is NaN does not clip. The parts of a complex number are clipped separately."""
     for bound in (low, high):
         if bound.ndim and bound.shape != tensor.shape:
             raise InvalidArgument(f"a bound has shape {bound.shape}, but must be a scalar or of shape {tensor.shape}")
-    clipped: Array = np.maximum(np.minimum(tensor, high), low)
-    return clipped
+    if tensor.dtype in COMPLEX:
+        return join_parts(*(clip_by_value(part(tensor), part(low), part(high)) for part in (np.real, np.imag)))
+    capped = np.where(high < tensor, high, tensor)
+    return np.where(capped < low, low, capped)

@@ -10,7 +10,8 @@ import numpy as np
 
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import narrow, widen
+from tensorsession_server.kernels.arithmetic import narrow
+from tensorsession_server.kernels.arrays import widened, zeros
 from tensorsession_server.kernels.matmul import multiply_matrices
 from tensorsession_server.kernels.registry import NUMERIC, Array, kernel
 from tensorsession_server.kernels.work import reserve
@@ -87,17 +88,17 @@ def einsum(first: Array, *rest: Array, equation: str) -> Array:
     *terms, output_term = (term for term in match.groups() if term is not None)
     if len(terms) != 1 + len(rest):
         raise InvalidArgument(f"{quote(equation)} takes {len(terms)} inputs, but there are {1 + len(rest)}")
-    operands = [(widen(x), _labels(term, x.ndim)) for x, term in zip((first, *rest), terms, strict=True)]
+    operands = [(widened(x), _labels(term, x.ndim)) for x, term in zip((first, *rest), terms, strict=True)]
     sizes = _sizes(operands)
     unnamed = sum(isinstance(label, int) for label in sizes)
     output = _labels(output_term, len(output_term.replace("...", "")) + unnamed)
     if not sizes.keys() >= set(output):
         raise InvalidArgument(f"the output of {quote(equation)} has a subscript that no input has")
     shape = [sizes[label] for label in output]
-    if rest or len(output) > len(set(output)) or not first.size:
+    if rest:
         reserve(shape, first.dtype)
     if 0 in sizes.values():
-        return np.zeros(shape, first.dtype)
+        return zeros(shape, first.dtype)
 
     if rest:
         result, labels = _contract(*operands[0], *operands[1], output, sizes)
@@ -107,7 +108,7 @@ def einsum(first: Array, *rest: Array, equation: str) -> Array:
     if len(labels) == len(output):
         return result.transpose([labels.index(label) for label in output])
     # A label that the output repeats puts the values on a diagonal.
-    spread = np.zeros(shape, first.dtype)
-    positions = dict(zip(labels, np.indices(result.shape, sparse=True), strict=True))
+    spread = zeros(shape, first.dtype)
+    positions: dict[Label, Array] = dict(zip(labels, np.indices(result.shape, sparse=True), strict=True))
     spread[tuple(positions[label] for label in output)] = result
     return spread

@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorsession._dtypes import DType, dtype_name
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import broadcast_shape, narrow, widen, widened
+from tensorsession_server.kernels.arithmetic import broadcast_shape, narrow, sum_dtype
+from tensorsession_server.kernels.arrays import widened, zeros
 from tensorsession_server.kernels.registry import NUMERIC, AnyArray, Array, kernel
 from tensorsession_server.kernels.work import LARGE_BYTES, reserve
 
@@ -25,13 +26,12 @@ def multiply_matrices(x: Array, y: Array) -> Array:
         raise InvalidArgument(f"the batch dimensions of shapes {x.shape} and {y.shape} do not broadcast together")
     shape = (*batch, x.shape[-2], y.shape[-1])
     if not (x.size and y.size):
-        reserve(shape, x.dtype)
-        return np.zeros(shape, x.dtype)
+        return zeros(shape, x.dtype)
     if math.prod(shape) * x.itemsize >= LARGE_BYTES:
-        reserve(shape, widened(x.dtype))
+        reserve(shape, sum_dtype(x.dtype))
     if y.ndim == 2 and x.ndim > 2:  # one large product is faster than many small ones
-        return narrow(widen(x).reshape(-1, x.shape[-1]) @ widen(y), x.dtype).reshape(shape)
-    return narrow(widen(x) @ widen(y), x.dtype)
+        return narrow(widened(x).reshape(-1, x.shape[-1]) @ widened(y), x.dtype).reshape(shape)
+    return narrow(widened(x) @ widened(y), x.dtype)
 
 
 @kernel("MatMul", dtypes=NUMERIC)

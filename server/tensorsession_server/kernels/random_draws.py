@@ -10,11 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorsession._codec import MAX_RANK
 from tensorsession._dtypes import DType, dtype_name
-from tensorsession.errors import InvalidArgument
+from tensorsession.errors import InvalidArgument, Unimplemented
 from tensorsession_server.kernels import philox
-from tensorsession_server.kernels.arithmetic import FLOAT32, scalar_int
+from tensorsession_server.kernels.arrays import FLOAT32, INT64, reserve_result, scalar_int, shape_operand
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.philox import Philox
 from tensorsession_server.kernels.registry import FLOAT, INDEX, AnyArray, Array, Index, kernel
@@ -22,11 +21,10 @@ from tensorsession_server.kernels.work import compute, reserve
 
 Distribution: TypeAlias = Callable[[Philox, int, DType], Array]
 
-_INT64: DType = np.dtype("int64")
 _UINT64: DType = np.dtype("uint64")
 _FLOAT64: DType = np.dtype("float64")
 _FULL_INTEGER = INDEX | {np.dtype("uint32"), _UINT64}
-_PHILOX_ALGORITHM, _ANY_ALGORITHM = 1, 3
+_PHILOX_ALGORITHM, _THREEFRY_ALGORITHM, _ANY_ALGORITHM = 1, 2, 3
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 # A stateful node moves on by this many blocks for each value, which leaves room for retries.
 _BLOCKS_PER_VALUE = 256
@@ -53,13 +51,11 @@ def _require_dtype(dtype: DType, allowed: Collection[DType]) -> None:
 
 def _tensor(distribution: Distribution, shape: Array, dtype: DType, allowed: Collection[DType]) -> _Draw:
     _require_dtype(dtype, allowed)
-    if shape.ndim != 1 or len(shape) > MAX_RANK:
-        raise InvalidArgument(f"shape must be a vector of up to {MAX_RANK} sizes, but has shape {shape.shape}")
-    sizes = shape.tolist()
+    sizes = shape_operand(shape, "shape")
     count = math.prod(sizes)
 
     def make(generator: Philox) -> Array:
-        reserve(sizes, dtype)
+        reserve_result(sizes, dtype)
         return distribution(generator, count, dtype).reshape(sizes)
 
     return _Draw(make, count, count * _BLOCKS_PER_VALUE)
@@ -112,7 +108,7 @@ def _shuffle(value: Array) -> _Draw:
         return _Draw(lambda _: value, 0, 0)
 
     def make(generator: Philox) -> Array:
-        reserve((3, len(value)), _INT64)
+        reserve((3, len(value)), INT64)
         return value.take(philox.permutation(generator, len(value)), 0)
 
     return _Draw(make, value.size, (len(value) + 2) // 4)
@@ -141,7 +137,8 @@ def _from_seed(seed: Array) -> Philox:
 
 def _from_state(key: Array, counter: Array, algorithm: Array) -> Philox:
     if scalar_int(algorithm, "alg") not in (_PHILOX_ALGORITHM, _ANY_ALGORITHM):
-        raise InvalidArgument(f"alg is {algorithm}, but the only algorithm is Philox, {_PHILOX_ALGORITHM}")
+        error = Unimplemented if algorithm == _THREEFRY_ALGORITHM else InvalidArgument
+        raise error(f"alg is {algorithm}, but the only algorithm is Philox, {_PHILOX_ALGORITHM}")
     if not key.dtype == counter.dtype == _UINT64 or key.shape != (1,) or counter.ndim != 1 or len(counter) < 2:
         raise InvalidArgument(
             f"key and counter must be vectors of 1 and 2 uint64, but are {dtype_name(key.dtype)} of shape {key.shape} "
@@ -151,7 +148,7 @@ def _from_state(key: Array, counter: Array, algorithm: Array) -> Philox:
 
 
 def _register_stateful(op: str, distribution: Distribution) -> None:
-    @kernel(op)
+    @kernel(op, blocks=False)
     async def draw(
         context: Context, shape: Index, *, node_name: str, dtype: DType, seed: int = 0, seed2: int = 0
     ) -> Array:
@@ -177,7 +174,7 @@ _register_stateless("StatelessTruncatedNormal", philox.truncated_normal, FLOAT, 
 _register_stateless("StatelessRandomUniformFullInt", philox.bits, _FULL_INTEGER, _UINT64)
 
 
-@kernel("RandomUniformInt")
+@kernel("RandomUniformInt", blocks=False)
 async def random_integers(
     context: Context, shape: Index, minval: Index, maxval: Index, *, node_name: str, seed: int = 0, seed2: int = 0
 ) -> Array:
@@ -196,14 +193,14 @@ def integers_from_state(
     return _integers(shape, minval, maxval).make(_from_state(key, counter, alg))
 
 
-@kernel("Multinomial", dtypes=FLOAT)
+@kernel("Multinomial", dtypes=FLOAT, blocks=False)
 async def multinomial(
     context: Context,
     logits: Array,
     num_samples: Index,
     *,
     node_name: str,
-    output_dtype: DType = _INT64,
+    output_dtype: DType = INT64,
     seed: int = 0,
     seed2: int = 0,
 ) -> Array:
@@ -211,11 +208,11 @@ async def multinomial(
 
 
 @kernel("StatelessMultinomial", dtypes=FLOAT)
-def multinomial_from_seed(logits: Array, num_samples: Index, seed: Index, *, output_dtype: DType = _INT64) -> Array:
+def multinomial_from_seed(logits: Array, num_samples: Index, seed: Index, *, output_dtype: DType = INT64) -> Array:
     return _classes(logits, num_samples, output_dtype).make(_from_seed(seed))
 
 
-@kernel("RandomShuffle")
+@kernel("RandomShuffle", blocks=False)
 async def random_shuffle(context: Context, value: Array, *, node_name: str, seed: int = 0, seed2: int = 0) -> Array:
     return await _advance(context, node_name, seed, seed2, _shuffle(value))
 

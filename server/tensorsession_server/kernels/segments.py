@@ -6,18 +6,18 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tensorsession._dtypes import DType
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import divide_toward_zero, narrow, scalar_int, widen, widened
-from tensorsession_server.kernels.registry import FLOAT, INTEGER, NUMERIC, REAL, Array, Index, kernel
+from tensorsession_server.kernels.arithmetic import divide_toward_zero, float_format, narrow, sum_dtype
+from tensorsession_server.kernels.arrays import reserve_result, scalar_int, widened, zeros
+from tensorsession_server.kernels.registry import FLOAT, HALF, INTEGER, NUMERIC, REAL, Array, Index, kernel
 from tensorsession_server.kernels.work import reserve
 
 
 def _bounds(dtype: DType) -> Any:
-    return np.iinfo(dtype) if dtype in INTEGER else ml_dtypes.finfo(dtype)
+    return np.iinfo(dtype) if dtype in INTEGER else float_format(dtype)
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ def _divide_rows(rows: Array, divisors: Array) -> Array:
 
 def _reduce_runs(reduction: _Reduction, rows: Array, sorted_ids: Array, count: int, empty: Any) -> Array:
     shape = (count, *rows.shape[1:])
-    reserve(shape, rows.dtype)
+    reserve_result(shape, rows.dtype)
     result = np.full(shape, empty, rows.dtype)
     if rows.size:
         starts = np.concatenate(([0], np.flatnonzero(sorted_ids[1:] != sorted_ids[:-1]) + 1))
-        totals = reduction.ufunc.reduceat(widen(rows), starts, 0, widened(rows.dtype))
+        totals = reduction.ufunc.reduceat(widened(rows), starts, 0, sum_dtype(rows.dtype))
         if reduction.divisor:
             totals = _divide_rows(totals, reduction.divisor(np.diff(starts, append=len(rows))))
         result[sorted_ids[starts]] = totals
@@ -62,7 +62,11 @@ def _reduce_runs(reduction: _Reduction, rows: Array, sorted_ids: Array, count: i
 def _reduce_unsorted(reduction: _Reduction, rows: Array, ids: Array, count: int) -> Array:
     """Rows with a negative id are dropped."""
     order = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
-    return _reduce_runs(reduction, rows[order], ids[order], count, reduction.identity(rows.dtype))
+    identity = np.array(reduction.identity(rows.dtype), rows.dtype)
+    result = _reduce_runs(reduction, rows[order], ids[order], count, identity)
+    if reduction in (_MAX, _MIN):  # a segment starts from the finite bound, which an infinity beyond it leaves as it is
+        reduction.ufunc(result, identity, out=result)
+    return result
 
 
 def _require_within(values: Array, bound: int, name: str, *, negative_too: bool = False) -> None:
@@ -149,7 +153,7 @@ def _register_sparse(name: str, reduction: _Reduction) -> None:
         """For each index, its share of its segment's gradient."""
         _require_paired(indices, segment_ids)
         _require_within(indices, _segment_count(output_dim0, "output_dim0"), "indices")
-        rows = widen(_pick_rows(grad, segment_ids, "segment_ids"))
+        rows = widened(_pick_rows(grad, segment_ids, "segment_ids"))
         if not reduction.divisor:
             return rows
         _, segment, sizes = np.unique(segment_ids, return_inverse=True, return_counts=True)
@@ -180,8 +184,7 @@ def _count_rows(values: Array, size: Array, weights: Array) -> Array:
     bins = _segment_count(size, "size")
     if values.size and values.min() < 0:
         raise InvalidArgument(f"the values to count cannot be negative, but one is {values.min()}")
-    reserve((len(values), bins), weights.dtype)
-    counts = np.zeros((len(values), bins), weights.dtype)
+    counts = zeros((len(values), bins), weights.dtype)
     rows, columns = np.nonzero(values < bins)
     amounts = weights.reshape(values.shape)[rows, columns] if weights.size else weights.dtype.type(1)
     np.add.at(counts.reshape(-1), rows * bins + values[rows, columns], amounts)
@@ -193,13 +196,13 @@ def _require_weights_match(values: Array, weights: Array) -> None:
         raise InvalidArgument(f"weights has shape {weights.shape}, but must be empty or of shape {values.shape}")
 
 
-@kernel("Bincount", dtypes=REAL)
+@kernel("Bincount", dtypes=REAL - HALF)
 def bincount(values: Index, size: Index, weights: Array) -> Array:
     _require_weights_match(values, weights)
     return _count_rows(values.reshape(1, -1), size, weights).squeeze(0)
 
 
-@kernel("DenseBincount", dtypes=REAL)
+@kernel("DenseBincount", dtypes=REAL - HALF)
 def dense_bincount(values: Index, size: Index, weights: Array, *, binary_output: bool = False) -> Array:
     if values.ndim > 2:
         raise InvalidArgument(f"the values to count can have rank 2 at most, but have shape {values.shape}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import narrow, scalar_int, widen
+from tensorsession_server.kernels.arithmetic import narrow, sum_dtype
+from tensorsession_server.kernels.arrays import scalar_int, widened
 from tensorsession_server.kernels.registry import FLOAT, INTEGER, REAL, Array, Index, kernel
 from tensorsession_server.kernels.work import reserve
 
@@ -14,7 +15,7 @@ def _scalars(**tensors: Array) -> list[Array]:
     for name, tensor in tensors.items():
         if tensor.shape not in ((), (1,)):
             raise InvalidArgument(f"{name} must be a scalar, but has shape {tensor.shape}")
-    return [widen(tensor.reshape(())) for tensor in tensors.values()]
+    return [tensor.reshape(()) for tensor in tensors.values()]
 
 
 @kernel("Range", dtypes=REAL)
@@ -28,8 +29,8 @@ def range_(start: Array, limit: Array, delta: Array) -> Array:
     count = -((first - last) // step) if dtype in INTEGER else float(np.ceil(np.abs((limit - start) / delta)))
     if not count < 2**63:
         raise InvalidArgument(f"there are too many steps of {step} from {first} to {last}")
-    reserve([int(count)], start.dtype)
-    steps = np.arange(int(count), dtype=start.dtype)
+    reserve([int(count)], sum_dtype(dtype))
+    steps = np.arange(int(count), dtype=sum_dtype(dtype))
     if step != 1 or first != 0:
         steps *= delta
         steps += start
@@ -43,7 +44,7 @@ def linspace(start: Array, stop: Array, num: Index) -> Array:
         raise InvalidArgument(f"start and stop must be scalars, but have shapes {start.shape} and {stop.shape}")
     if count <= 0:
         raise InvalidArgument(f"num must be positive, but is {count}")
-    first, last = widen(start), widen(stop)
+    first, last = widened(start), widened(stop)
     reserve([count], first.dtype)
     points = first + (last - first) / max(count - 1, 1) * np.arange(count, dtype=first.dtype)
     points[-1], points[0] = last, first

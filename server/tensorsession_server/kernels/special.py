@@ -72,7 +72,7 @@ def _inverse_erf(value: Array, tail: Array) -> Array:
         miss = np.where(central, _erf(root) - magnitude, tail - _erfc(root))
         step = miss / (_SLOPE_OF_ERF_AT_0 * np.exp(-root * root))
         root = root - step / (1 + root * step)
-    result: Array = np.copysign(np.where(tail <= 0, np.inf, root), value)
+    result: Array = np.copysign(np.where(tail == 0, np.inf, root), value)
     return result
 
 
@@ -116,7 +116,7 @@ def _digamma(x: Array) -> Array:
     for step in reversed(range(_STIRLING_FROM)):
         result -= 1 / (positive + step)
     offset = x - np.rint(x)
-    return np.where(x > 0, result, np.where(offset == 0, np.nan, result - math.pi / np.tan(math.pi * offset)))
+    return np.where(x >= 0, result, np.where(offset == 0, np.nan, result - math.pi / np.tan(math.pi * offset)))
 
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 
 from tensorsession._dtypes import DType
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import narrow, widen
+from tensorsession_server.kernels.arithmetic import narrow
+from tensorsession_server.kernels.arrays import widened
 from tensorsession_server.kernels.registry import (
     BOOL,
     COMPLEX,
@@ -71,16 +71,14 @@ for _op, (_ufunc, _dtypes) in _UFUNCS.items():
     _register_ufunc(_op, _ufunc, _dtypes)
 
 
-def register_formula(op: str, formula: Callable[[Array], Any], dtypes: Collection[DType]) -> None:
-    """Registers an op of several steps, which 16-bit floats take in float32 so as to round once."""
-
-    @kernel(op, dtypes=dtypes)
-    def apply(x: Array) -> Array:
-        return narrow(formula(widen(x)), x.dtype)
+@kernel("Rsqrt", dtypes=INEXACT)
+def reciprocal_square_root(x: Array) -> Array:
+    return narrow(np.reciprocal(np.sqrt(widened(x))), x.dtype)
 
 
-register_formula("Rsqrt", lambda x: 1 / np.sqrt(x), INEXACT)
-register_formula("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), INEXACT)
+@kernel("Sigmoid", dtypes=INEXACT)
+def sigmoid(x: Array) -> Array:
+    return narrow(np.reciprocal(1 + np.exp(-widened(x))), x.dtype)
 
 
 @kernel("Round", dtypes=REAL, ufuncs=dict.fromkeys(FLOAT, np.rint))
