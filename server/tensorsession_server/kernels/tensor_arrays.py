@@ -10,10 +10,11 @@ from tensorsession._dtypes import RESOURCE, STRING
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument, NotFound, Unimplemented
 from tensorsession_server.kernels import work
+from tensorsession_server.kernels.arrays import scalar_int, shape_operand
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.joining import concatenated, stacked
 from tensorsession_server.kernels.registry import AnyArray, DType, Index, Shape, kernel
-from tensorsession_server.kernels.stateful import for_this_run, int_list, scalar_int
+from tensorsession_server.kernels.stateful import at_end_of_run, int_list
 from tensorsession_server.state import shapes
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.tensor_array import TensorArray
@@ -26,14 +27,14 @@ _LEGACY_CONTAINER = b"_tensor_arrays"
 class _RunArray:
     """A graph's handle to an array. It names nothing once its run has ended."""
 
-    def __init__(self, array: TensorArray, *, owner: bool) -> None:
+    def __init__(self, context: Context, array: TensorArray) -> None:
         self.array = array
         self.expired = False
-        self._owner = owner
+        at_end_of_run(context, self._expire)
 
-    def destroy(self) -> None:
+    def _expire(self) -> None:
         self.expired = True
-        if self._owner:
+        if not self.array.is_gradient:  # that ends with its forward array, which may be one that outlives the run
             self.array.destroy()
 
 
@@ -123,7 +124,7 @@ def create(
         clear_after_read=clear_after_read,
         identical_element_shapes=identical_element_shapes,
     )
-    return box(for_this_run(context, _RunArray(array, owner=True)), RESOURCE), _FLOW
+    return box(_RunArray(context, array), RESOURCE), _FLOW
 
 
 def _register_legacy_create(op: str, removed_in: int) -> None:
@@ -161,11 +162,8 @@ _register_legacy_create("TensorArrayV2", 26)
 def gradient_with_shape(
     context: Context, handle: AnyArray, flow_in: AnyArray, shape_to_prepend: Index, *, source: str
 ) -> tuple[AnyArray, AnyArray]:
-    leading_shape = tuple(int_list(shape_to_prepend, "shape_to_prepend"))
-    if min(leading_shape, default=0) < 0:
-        raise InvalidArgument(f"shape_to_prepend has the negative size {min(leading_shape)}")
-    array = _array(context, handle).gradient(source, leading_shape)
-    return box(for_this_run(context, _RunArray(array, owner=False)), RESOURCE), _FLOW
+    array = _array(context, handle).gradient(source, shape_operand(shape_to_prepend, "shape_to_prepend"))
+    return box(_RunArray(context, array), RESOURCE), _FLOW
 
 
 @kernel("TensorArrayGradV3", output_names=("grad_handle", "flow_out"))
@@ -198,7 +196,7 @@ def _typed_array(context: Context, handle: AnyArray, dtype: DType | None) -> Ten
     return array
 
 
-@kernel(*_generations("TensorArrayGather"))
+@kernel(*_generations("TensorArrayGather"), blocks=False)
 async def gather(
     context: Context,
     handle: AnyArray,
@@ -215,7 +213,7 @@ async def gather(
     return await stack_elements(context.session.account, array, elements)
 
 
-@kernel("TensorArrayPack")
+@kernel("TensorArrayPack", blocks=False)
 async def pack(
     context: Context, handle: AnyArray, flow_in: AnyArray, *, dtype: DType | None = None, element_shape: Shape = None
 ) -> AnyArray:
@@ -235,7 +233,7 @@ def unpack(context: Context, handle: AnyArray, value: AnyArray, flow_in: AnyArra
     return flow_in
 
 
-@kernel(*_generations("TensorArrayConcat"), output_names=("value", "lengths"))
+@kernel(*_generations("TensorArrayConcat"), output_names=("value", "lengths"), blocks=False)
 async def concat(
     context: Context,
     handle: AnyArray,

@@ -1,16 +1,21 @@
-"""What the collections of tensors share: filling a gap, and cutting a tensor into elements."""
+"""What the collections of tensors share: filling a gap, cutting a tensor into elements, and paying for them."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from tensorsession._dtypes import STRING, Array, DType
 from tensorsession.errors import InvalidArgument
+from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.values import compact
+
+# One tensor for each component of a queue or a staging area.
+Element: TypeAlias = tuple[Array, ...]
 
 # What Python spends on a collection's entry, apart from its tensor.
 ENTRY_OVERHEAD = 256
@@ -53,3 +58,18 @@ def pieces(value: Array, lengths: Sequence[int]) -> list[Array]:
         return [value[start:stop].copy() for start, stop in bounds]
     value = compact(value)
     return [value[start:stop] for start, stop in bounds]
+
+
+def hold_elements(account: Account, elements: Collection[Element]) -> None:
+    """Puts every element on the ledger, or none. Each is charged for, even if its tensors are held already."""
+    tensors = [tensor for element in elements for tensor in element]
+    overhead = ENTRY_OVERHEAD * (len(elements) + len(tensors))
+    account.require(overhead)
+    account.hold_all(tensors)
+    account.charge(overhead, force=True)
+
+
+def release_elements(account: Account, elements: Collection[Element]) -> None:
+    tensors = [tensor for element in elements for tensor in element]
+    account.release_all(tensors)
+    account.refund(ENTRY_OVERHEAD * (len(elements) + len(tensors)))
