@@ -3,62 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from time import perf_counter
 
-from tensorsession._dtypes import DType, dtype_name
+from tensorsession._dtypes import dtype_name
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.execution import execute
 from tensorsession_server.engine.nodes import Kind
-from tensorsession_server.engine.operations import DEAD, Operation, Value
-from tensorsession_server.engine.program import Program
+from tensorsession_server.engine.operations import DEAD, Operation, Value, dtype_of
+from tensorsession_server.engine.program import Function
 from tensorsession_server.engine.run import Run
 from tensorsession_server.kernels.basic import is_true
 from tensorsession_server.kernels.registry import INDEX, PLAIN
 from tensorsession_server.state.values import Ref
 
 
-@dataclass(frozen=True)
-class Function:
-    name: str
-    program: Program
-    # None where the signature leaves it open.
-    argument_dtypes: tuple[DType | None, ...]
-
-    def require_arity(self, arguments: int, results: int) -> None:
-        for what, has, needed in (
-            ("arguments", self.program.argument_count, arguments),
-            ("results", len(self.program.results), results),
-        ):
-            if has != needed:
-                raise InvalidArgument(
-                    f"the number of {what} of function {quote(self.name)} must be {needed} here, but is {has}",
-                    "MALFORMED_GRAPH",
-                )
-
-    def check(self, dtypes: Sequence[DType]) -> None:
-        for place, (dtype, wanted) in enumerate(zip(dtypes, self.argument_dtypes, strict=True)):
-            if wanted is not None and dtype != wanted:
-                raise InvalidArgument(
-                    f"argument {place} of function {quote(self.name)} must be {dtype_name(wanted)}, but is "
-                    f"{dtype_name(dtype)}",
-                    "WRONG_DTYPE",
-                )
-
-    async def call(self, run: Run, arguments: list[Value]) -> list[Value]:
-        dtypes = tuple([argument.dtype for argument in arguments])
-        if dtypes != self.argument_dtypes:
-            self.check(dtypes)
-        results = await execute(self.program, run, arguments)
-        for place, result in enumerate(results):
-            if result is DEAD:
-                raise InvalidArgument(
-                    f"result {place} of function {quote(self.name)} is on a branch that was not taken"
-                )
-        if self.program.refs:
-            return [result.read() if isinstance(result, Ref) else result for result in results]
-        return results
+async def _call(function: Function, run: Run, arguments: list[Value]) -> list[Value]:
+    dtypes = tuple(map(dtype_of, arguments))
+    if dtypes != function.argument_dtypes:
+        function.check(dtypes)
+    results = await execute(function.program, run, arguments)
+    for place, result in enumerate(results):
+        if result is DEAD:
+            raise InvalidArgument(
+                f"result {place} of function {quote(function.name)} is on a branch that was not taken"
+            )
+    if function.program.refs:
+        return [result.read() if isinstance(result, Ref) else result for result in results]
+    return results
 
 
 class Invocation(Operation):
@@ -80,7 +52,7 @@ class Call(Invocation):
     async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
         if perf_counter() > run.turn_ends:
             await run.pause()
-        return await self.functions[0].call(run, inputs)
+        return await _call(self.functions[0], run, inputs)
 
 
 def _truth(predicate: Value) -> bool:
@@ -103,7 +75,7 @@ class Branch(Invocation):
     async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
         if perf_counter() > run.turn_ends:
             await run.pause()
-        return await self.functions[self._choose(inputs.pop(0))].call(run, inputs)
+        return await _call(self.functions[self._choose(inputs.pop(0))], run, inputs)
 
     def _choose(self, selector: Value) -> int:
         if self.is_if:
@@ -123,8 +95,8 @@ class While(Invocation):
 
     async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
         condition, body = self.functions
-        while _truth((await condition.call(run, inputs.copy()))[0]):
-            inputs = await body.call(run, inputs)
+        while _truth((await _call(condition, run, inputs.copy()))[0]):
+            inputs = await _call(body, run, inputs)
             if perf_counter() > run.turn_ends:
                 await run.pause()
         return inputs

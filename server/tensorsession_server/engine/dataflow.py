@@ -1,4 +1,4 @@
-"""The general executor: a step runs when its inputs have arrived, so one that is blocked holds up only its consumers."""
+"""The general executor: a step runs when its inputs have arrived, so a blocked one holds up only its consumers."""
 
 from __future__ import annotations
 
@@ -10,23 +10,14 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from tensorsession_server import jobs
 from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind, blame
-from tensorsession_server.engine.operations import DEAD, Routing, Value, switch_side
+from tensorsession_server.engine.operations import DEAD, Routing, Value
 from tensorsession_server.engine.program import Frame, Program, Step
 from tensorsession_server.engine.run import Run
 from tensorsession_server.state.values import Ref
 
-_KERNEL, _SWITCH, _MERGE, _ENTER, _EXIT, _NEXT = (
-    Kind.KERNEL,
-    Kind.SWITCH,
-    Kind.MERGE,
-    Kind.ENTER,
-    Kind.EXIT,
-    Kind.NEXT_ITERATION,
-)
+_MERGE, _ENTER, _EXIT, _NEXT = Kind.MERGE, Kind.ENTER, Kind.EXIT, Kind.NEXT_ITERATION
 # Bounds the memory of a loop whose counter runs ahead of its work, whatever its `parallel_iterations` say.
 _MAX_PARALLEL_ITERATIONS = 1024
 
@@ -133,21 +124,16 @@ class Dataflow:
             for place in step.reads:
                 if isinstance(inputs[place], Ref):
                     inputs[place] = inputs[place].read()
-            if type(operation) is Routing:
-                outputs = _route(operation.kind, inputs)
+            started = operation.start(self._run, inputs)
+            if isinstance(started, list):
+                outputs = started
             else:
-                started = operation.start(self._run, inputs)
-                if isinstance(started, list):
-                    outputs = started
-                else:
-                    try:
-                        job = jobs.Job(started, started.send(None))
-                    except StopIteration as finished:
-                        outputs = finished.value
-                    else:
-                        self._waiting.add(job)
-                        job.add_done_callback(functools.partial(self._job_ended, step, iteration, started_ns))
-                        return
+                job = jobs.Job(started, started.send(None))
+                self._waiting.add(job)
+                job.add_done_callback(functools.partial(self._job_ended, step, iteration, started_ns))
+                return
+        except StopIteration as finished:  # it did not have to wait
+            outputs = finished.value
         except KERNEL_ERRORS as error:
             raise blame(error, operation.name, operation.op) from None
         if started_ns:
@@ -303,22 +289,6 @@ class Dataflow:
             del outer.inner[loop.frame]
             outer.active -= 1
             loop = None if outer.active else outer.loop
-
-
-def _route(kind: Kind, inputs: list[Value]) -> list[Value]:
-    if kind is _SWITCH:
-        return [DEAD, inputs[0]] if switch_side(inputs[1]) else [inputs[0], DEAD]
-    if kind is _MERGE:
-        return merged(inputs)
-    return inputs
-
-
-def merged(inputs: list[Value]) -> list[Value]:
-    """The outputs of a Merge: its first live input, and that input's place."""
-    for place, value in enumerate(inputs):
-        if value is not DEAD:
-            return [value, np.array(place, np.int32)]
-    return [DEAD, DEAD]
 
 
 async def interpret(program: Program, run: Run, arguments: list[Value]) -> list[Value]:

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     CALL = enum.auto()
     BRANCH = enum.auto()
     WHILE = enum.auto()
+    FRAME = enum.auto()  # no node, but a whole loop of them
 
     __hash__ = object.__hash__  # Enum's is written in Python, and slow
 
@@ -46,6 +47,8 @@ KINDS = {
     for op in ops.split()
 }
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_MERGES = ("Merge", "RefMerge")
+_NEXT_ITERATIONS = ("NextIteration", "RefNextIteration")
 
 # What a kernel may raise when its inputs make no sense to it, or do not fit.
 KERNEL_ERRORS = (Error, ValueError, IndexError, TypeError, ArithmeticError, MemoryError)
@@ -135,10 +138,9 @@ def in_order(roots: Iterable[str], sources_of: Callable[[str], Iterable[str]], n
         while path:
             name, sources = path[-1]
             for source in sources:
-                if source in nodes and KINDS.get(nodes[source].op) is Kind.NEXT_ITERATION:
-                    if KINDS.get(nodes[name].op) is Kind.MERGE:
-                        starts.append(source)
-                        continue
+                if source in nodes and nodes[source].op in _NEXT_ITERATIONS and nodes[name].op in _MERGES:
+                    starts.append(source)
+                    continue
                 state = finished.get(source)
                 if state is None:
                     finished[source] = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Coroutine, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ from tensorsession_server.engine.nodes import KINDS, Kind
 from tensorsession_server.kernels import work
 
 if TYPE_CHECKING:
+    from tensorsession_server.engine.program import Function
     from tensorsession_server.engine.run import Run
 
 # An array, a `Ref`, or DEAD.
@@ -28,11 +30,13 @@ Started: TypeAlias = list[Value] | Coroutine[Any, Any, list[Value]]
 # What flows along the branch that a Switch did not take.
 DEAD: Any = None
 
+dtype_of = attrgetter("dtype")
+
 # In TensorFlow these share a reference variable's buffer, so what reads their output sees later updates.
 _PASS_REFS = ("Identity", "RefIdentity")
 
 
-def as_array(value: Any) -> Array:
+def _as_array(value: Any) -> Array:
     """Makes an array of what NumPy gives for one element."""
     if not isinstance(value, bytes):
         return np.asarray(value)
@@ -54,6 +58,8 @@ class Operation:
     gives_refs = False
     # An input that is a reference goes out as one.
     passes_refs = False
+    # The library functions that it runs.
+    functions: Sequence[Function] = ()
 
     def __init__(self, name: str, op: str, kind: Kind, output_count: int) -> None:
         self.name = name
@@ -70,7 +76,7 @@ class Operation:
 
 
 class Routing(Operation):
-    """Switch, Merge, Enter, Exit or NextIteration. The executors move their values themselves."""
+    """Switch, Merge, Enter, Exit or NextIteration. The executors carry the values between iterations."""
 
     def __init__(self, name: str, op: str, attributes: Attributes) -> None:
         kind = KINDS[op]
@@ -86,13 +92,21 @@ class Routing(Operation):
     def reads_ref(self, place: int) -> bool:
         return not self.passes_refs or (self.kind is Kind.SWITCH and place == 1)
 
-
-def switch_side(predicate: Array) -> bool:
-    if predicate.ndim or predicate.dtype.kind != "b":
-        raise InvalidArgument(
-            f"the predicate must be a bool scalar, but is {dtype_name(predicate.dtype)} of shape {predicate.shape}"
-        )
-    return bool(predicate)
+    def start(self, run: Run, inputs: list[Value]) -> Started:
+        if self.kind is Kind.SWITCH:
+            value, predicate = inputs
+            if predicate.ndim or predicate.dtype.kind != "b":
+                raise InvalidArgument(
+                    f"the predicate must be a bool scalar, but is {dtype_name(predicate.dtype)} of shape "
+                    f"{predicate.shape}"
+                )
+            return [DEAD, value] if predicate else [value, DEAD]
+        if self.kind is Kind.MERGE:
+            for place, value in enumerate(inputs):
+                if value is not DEAD:
+                    return [value, np.array(place, np.int32)]
+            return [DEAD, DEAD]
+        return inputs
 
 
 class KernelCall(Operation):
@@ -132,17 +146,18 @@ class KernelCall(Operation):
             return inputs
         else:
             arrays = inputs
-            self.check(tuple([array.dtype for array in inputs]))
+            if (dtypes := tuple(map(dtype_of, inputs))) not in self.accepted:
+                self.check(dtypes)
         size = 0
         for array in arrays:
             size += array.nbytes
         if contract.is_async or (self.stateful and size >= CHARGED_BYTES):
             return self._change_state(run, inputs, arrays)
         if self.stateful:
-            return self.outputs(run, self.function(run.context, *inputs), arrays)
+            return self._outputs(run, self.function(run.context, *inputs), arrays)
         if size < work.LARGE_BYTES or contract.kernel.constant_time:
             try:
-                return self.outputs(run, self.function(*inputs), arrays)
+                return self._outputs(run, self.function(*inputs), arrays)
             except work.TooLargeForLoop:
                 pass
         return self._in_pool(run, inputs)
@@ -154,25 +169,28 @@ class KernelCall(Operation):
                 self.accepted.clear()
             self.accepted.add(dtypes)
 
-    def outputs(self, run: Run, returned: Any, inputs: Sequence[Array]) -> list[Value]:
-        """What the kernel returned, as a list of arrays and references, with the large ones charged."""
-        contract = self.contract
-        if contract.returns_one:
-            if type(returned) is np.ndarray and returned.nbytes < CHARGED_BYTES:
-                return [returned]
+    def listed(self, returned: Any) -> list[Value]:
+        """What the kernel returned, as a list of arrays and references."""
+        if self.contract.returns_one:
             values = [returned]
-        elif contract.returns_nested:
+        elif self.contract.returns_nested:
             values = [*returned[:-1], *returned[-1]]
         else:
             values = list(returned or ())
         if len(values) != self.output_count:
             raise InvalidArgument(f"its attributes promise {self.output_count} outputs, but it gave {len(values)}")
-        if self.gives_refs:
-            return values
-        for place, value in enumerate(values):
-            if type(value) is not np.ndarray:
-                values[place] = as_array(value)
-            elif value.nbytes >= CHARGED_BYTES:
+        if not self.gives_refs:
+            for place, value in enumerate(values):
+                if type(value) is not np.ndarray:
+                    values[place] = _as_array(value)
+        return values
+
+    def _outputs(self, run: Run, returned: Any, inputs: Sequence[Array]) -> list[Value]:
+        if type(returned) is np.ndarray and returned.nbytes < CHARGED_BYTES and self.contract.returns_one:
+            return [returned]
+        values = self.listed(returned)
+        for value in values:
+            if type(value) is np.ndarray and value.nbytes >= CHARGED_BYTES and self.op != "Const":  # the graph's own
                 run.intermediates.charge(value, inputs)
         return values
 
@@ -192,9 +210,9 @@ class KernelCall(Operation):
             returned = await returned
         for array in lent:
             run.intermediates.charge(array, (), force=True)
-        return self.outputs(run, returned, arrays)
+        return self._outputs(run, returned, arrays)
 
     async def _in_pool(self, run: Run, inputs: list[Value]) -> list[Value]:
         run.settle()
         returned = await work.in_pool(run.account, functools.partial(self.function, *inputs))
-        return self.outputs(run, returned, inputs)
+        return self._outputs(run, returned, inputs)

@@ -17,7 +17,7 @@ from tensorsession_server.engine.graph import Graph
 from tensorsession_server.engine.layout import Layout, too_deep
 from tensorsession_server.engine.nodes import KINDS, Kind, Node, Output, blame
 from tensorsession_server.engine.operations import KernelCall, Operation, Routing
-from tensorsession_server.engine.program import Program
+from tensorsession_server.engine.program import Function, Program
 from tensorsession_server.engine.support import is_supported, unimplemented
 from tensorsession_server.limits import Limits
 
@@ -36,7 +36,7 @@ class Planner:
         self._max_depth = min(limits.max_nesting, _MAX_DEPTH)
         self._operations: dict[str, Operation] = {}
         # With its height, each function that keeps no state by node name, and so can serve every call site.
-        self._shared_functions: dict[bytes, tuple[calls.Function, int]] = {}
+        self._shared_functions: dict[bytes, tuple[Function, int]] = {}
         self._body_nodes = 0
         self._named_nodes = 0
         self._callers: list[str] = []
@@ -106,7 +106,7 @@ class Planner:
             return calls.Branch(name, op, functions(), input_count)
         return Routing(name, op, attributes)
 
-    def _functions(self, caller: str, attributes: Attributes, *names: str) -> list[calls.Function]:
+    def _functions(self, caller: str, attributes: Attributes, *names: str) -> list[Function]:
         """The functions in these attributes, or with none given, the branches of a Case."""
         references = {name: FUNCTION.read(attributes, name) for name in names} or {
             f"branch{index}": reference for index, reference in enumerate(FUNCTIONS.read(attributes, "branches"))
@@ -119,7 +119,7 @@ class Planner:
             raise Unimplemented
         return functions
 
-    def _function(self, reference: graph_pb2.NameAttrList, scope: str) -> calls.Function:
+    def _function(self, reference: graph_pb2.NameAttrList, scope: str) -> Function:
         name = reference.name
         if name not in self._graph.functions:
             raise NotFound(f"function {quote(name)} is not in the graph's library", "UNKNOWN_FUNCTION")
@@ -141,7 +141,7 @@ class Planner:
         self._deepest = max(self._deepest, depth + height)
         return function
 
-    def _instantiate(self, reference: graph_pb2.NameAttrList, scope: str) -> calls.Function:
+    def _instantiate(self, reference: graph_pb2.NameAttrList, scope: str) -> Function:
         body = Body(reference.name, self._graph.functions, reference.attr)
         self._body_nodes += len(body.nodes)
         if self._body_nodes > self._limits.max_graph_nodes:
@@ -157,7 +157,7 @@ class Planner:
             program = self._lay_out(Layout(body.nodes, body.arguments, body.results, body.targets + effects), scope)
         finally:
             self._callers.pop()
-        return calls.Function(reference.name, program, body.argument_dtypes)
+        return Function(reference.name, program, body.argument_dtypes)
 
 
 def _has_effects(op: str) -> bool:

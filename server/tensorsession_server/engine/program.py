@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING
 
+from tensorsession._dtypes import DType, dtype_name
+from tensorsession._text import quote
+from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.nodes import Node
-from tensorsession_server.engine.operations import Operation, Value
-from tensorsession_server.engine.run import Run
+from tensorsession_server.engine.operations import Operation
 
-# Takes the run and the arguments, and gives the results.
-Executable: TypeAlias = Callable[[Run, list[Value]], Coroutine[Any, Any, list[Value]]]
+if TYPE_CHECKING:
+    from tensorsession_server.engine.fast.blocks import Block
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +33,7 @@ class Frame:
 class Step:
     node: Node
     operation: Operation
-    outputs: range
+    outputs: Sequence[int]
     # The slot that control edges leave from. It is dead if the step is.
     done: int
     # The frame that its inputs are in.
@@ -54,7 +56,10 @@ class Program:
     # By the slot of each Enter's output, the frame that it leads into.
     entered_frames: dict[int, Frame]
     run_count: int = 0
-    compiled: Executable | None = None
+    was_optimized: bool = False
+    # What `optimized` made of it, before and after it joined the arithmetic.
+    plain: Block | None = None
+    block: Block | None = None
 
     @cached_property
     def consumers(self) -> dict[int, list[tuple[Step, int]]]:
@@ -82,3 +87,31 @@ class Program:
     @cached_property
     def loops(self) -> bool:
         return bool(self.entered_frames) or any(step.operation.loops for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    program: Program
+    # None where the signature leaves it open.
+    argument_dtypes: tuple[DType | None, ...]
+
+    def require_arity(self, arguments: int, results: int) -> None:
+        for what, has, needed in (
+            ("arguments", self.program.argument_count, arguments),
+            ("results", len(self.program.results), results),
+        ):
+            if has != needed:
+                raise InvalidArgument(
+                    f"the number of {what} of function {quote(self.name)} must be {needed} here, but is {has}",
+                    "MALFORMED_GRAPH",
+                )
+
+    def check(self, dtypes: Sequence[DType]) -> None:
+        for place, (dtype, wanted) in enumerate(zip(dtypes, self.argument_dtypes, strict=True)):
+            if wanted is not None and dtype != wanted:
+                raise InvalidArgument(
+                    f"argument {place} of function {quote(self.name)} must be {dtype_name(wanted)}, but is "
+                    f"{dtype_name(dtype)}",
+                    "WRONG_DTYPE",
+                )

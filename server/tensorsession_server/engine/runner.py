@@ -24,7 +24,7 @@ Signature: TypeAlias = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
 MAX_PLANS = 256
 _MAX_PLAN_BYTES = 256 * 1024 * 1024
 # What Python spends on a step of a plan, or on a name in its signature.
-_STEP_BYTES = 800
+_STEP_BYTES = 2000
 
 
 @dataclass(slots=True)

@@ -21,7 +21,8 @@ REFUSED_OPS: Mapping[str, str] = {
             GenerateVocabRemapping InitializeTableFromTextFile InitializeTableFromTextFileV2 TFRecordReader
             TFRecordReaderV2 TextLineReader TextLineReaderV2 WholeFileReader WholeFileReaderV2 FixedLengthRecordReader
             FixedLengthRecordReaderV2 LMDBReader RecordInput TFRecordDataset TFRecordDatasetV2 TextLineDataset
-            FixedLengthRecordDataset FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2 LMDBDataset SqlDataset LoadDataset
+            FixedLengthRecordDataset FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2 LMDBDataset
+            SqlDataset LoadDataset
         """,
         "it would write the server's files": """
             WriteFile Save SaveV2 SaveSlices MergeV2Checkpoints CreateSummaryFileWriter CreateSummaryDbWriter
