@@ -22,7 +22,9 @@ def _register_activation(op: str, formula: Callable[[Array], Any], dtypes: froze
         return narrow(formula(widened(features)), features.dtype)
 
 
-_register_activation("Relu", lambda x: np.maximum(x, 0), REAL)
+_register_activation(
+    "Relu", lambda x: x.clip(0, np.inf) if x.dtype.kind == "f" else np.maximum(x, 0), REAL
+)  # clip is quicker
 _register_activation("Relu6", lambda x: x.clip(0, 6), REAL)
 _register_activation("Elu", lambda x: np.where(x < 0, np.expm1(x), x), FLOAT)
 _register_activation("Selu", lambda x: np.where(x < 0, _SELU_FLOOR * np.expm1(x), _SELU_SCALE * x), FLOAT)
@@ -41,7 +43,7 @@ def _register_gradient(op: str, formula: Callable[[Array, Array], Any], dtypes: 
 _register_gradient("ReluGrad", lambda dy, x: dy * (x > 0), REAL)
 _register_gradient("Relu6Grad", lambda dy, x: dy * ((x > 0) & (x < 6)), REAL)
 _register_gradient("EluGrad", lambda dy, y: np.where(y < 0, dy * (y + 1), dy), FLOAT)
-_register_gradient("SeluGrad", lambda dy, y: np.where(y < 0, dy * (y + _SELU_FLOOR), dy * _SELU_SCALE), FLOAT)
+_register_gradient("SeluGrad", lambda dy, y: dy * np.where(y >= 0, _SELU_SCALE, y + _SELU_FLOOR), FLOAT)
 _register_gradient("SoftplusGrad", lambda dy, x: dy / (1 + np.exp(-x)), FLOAT)
 _register_gradient("SoftsignGrad", lambda dy, x: dy / np.square(1 + abs(x)), FLOAT)
 
@@ -50,6 +52,9 @@ _DEFAULT_ALPHA = float(np.float32(0.2))
 
 @kernel("LeakyRelu", dtypes=FLOAT)
 def leaky_relu(features: Array, *, alpha: float = _DEFAULT_ALPHA) -> Array:
+    if 0 < alpha <= 1:  # several times quicker than choosing by sign
+        result: Array = np.maximum(features, features * features.dtype.type(alpha))
+        return result
     return leaky_relu_grad(features, features, alpha=alpha)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,15 @@ from tensorsession._codec import MAX_RANK
 from tensorsession._dtypes import STRING, Array, DType, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.registry import HALF, INDEX
-from tensorsession_server.kernels.work import reserve
+from tensorsession_server.kernels.work import LARGE_BYTES, reserve
 
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT32: DType = np.dtype("float32")
 
 _MOST_BYTES = 2**63 - 1
+# A step of a Python loop over NumPy calls takes about as long as work on this many elements.
+_ELEMENTS_PER_CALL = 8192
 
 
 def require_rank(array: Array, rank: int, name: str) -> None:
@@ -87,6 +90,17 @@ def axis_in(axis: int, rank: int, name: str = "axis") -> int:
     return axis + rank if axis < 0 else axis
 
 
+def along(axis: int, *index: object) -> Any:
+    """The NumPy index that applies `index` from `axis` on. It gives an array, even where that has rank 0."""
+    return (slice(None),) * axis + index + (...,)
+
+
+def expect_loop(steps: int, elements: int) -> None:
+    """Leaves the event loop if a kernel is to make many passes, each over `elements`, though its inputs are small."""
+    if steps * (elements + _ELEMENTS_PER_CALL) >= 4 * LARGE_BYTES:
+        reserve((LARGE_BYTES,), np.dtype("uint8"))
+
+
 def reserve_result(shape: Sequence[int], dtype: DType) -> None:
     """`reserve`, which also refuses a shape that has no elements but is too large for NumPy to index."""
     reserve(shape, dtype)
@@ -106,7 +120,9 @@ def empty(shape: Sequence[int], dtype: DType) -> Array:
 
 def zeros(shape: Sequence[int], dtype: DType) -> Array:
     reserve_result(shape, dtype)
-    return np.full(shape, b"", dtype) if dtype == STRING else np.zeros(shape, dtype)
+    if not dtype.hasobject:
+        return np.zeros(shape, dtype)
+    return np.full(shape, b"", dtype) if dtype == STRING else np.empty(shape, dtype)  # variants that hold nothing
 
 
 def full(shape: Sequence[int], value: Array) -> Array:

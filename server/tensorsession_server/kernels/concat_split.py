@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import (
+    along,
     axis_in,
     empty,
     per_axis,
@@ -31,19 +32,17 @@ def pack(first: Array, *rest: Array, axis: int = 0) -> Array:
         if value.shape != shape:
             raise InvalidArgument(f"input {position} has shape {value.shape}, but input 0 has shape {shape}")
     result = empty((*shape[:axis], len(rest) + 1, *shape[axis:]), first.dtype)
-    leading = (slice(None),) * axis
     for position, value in enumerate((first, *rest)):
-        result[(*leading, position, ...)] = value
+        result[along(axis, position)] = value
     return result
 
 
-@kernel("Unpack", outputs="num")
+@kernel("Unpack", outputs="num", constant_time=True)
 def unpack(value: Array, *, num: int, axis: int = 0) -> list[Array]:
     axis = axis_in(axis, value.ndim)
     if value.shape[axis] != num:
         raise InvalidArgument(f"num is {num}, but axis {axis} of shape {value.shape} has another size")
-    leading = (slice(None),) * axis
-    return [value[(*leading, position, ...)] for position in range(num)]
+    return [value[along(axis, position)] for position in range(num)]
 
 
 def _joined_shape(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[int, ...]:
@@ -62,9 +61,9 @@ def _joined_shape(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[int, ..
 def _concatenate(values: Sequence[Array], axis: Array) -> Array:
     if axis.ndim > 1:
         raise InvalidArgument(f"axis must be a scalar, but has shape {axis.shape}")
-    along = axis_in(sole_int(axis, "axis"), values[0].ndim)
-    reserve_result(_joined_shape([value.shape for value in values], along), values[0].dtype)
-    return np.concatenate(values, along)
+    joined = axis_in(sole_int(axis, "axis"), values[0].ndim)
+    reserve_result(_joined_shape([value.shape for value in values], joined), values[0].dtype)
+    return np.concatenate(values, joined)
 
 
 @kernel("Concat")
@@ -74,7 +73,8 @@ def concat(concat_dim: Index, first: Array, *rest: Array) -> Array:
 
 @kernel("ConcatV2")
 def concat_v2(first: Array, second: AnyArray, *rest: AnyArray) -> Array:
-    *values, axis = first, second, *rest
+    inputs = [first, second, *rest]
+    values, axis = inputs[:-1], inputs[-1]
     require_one_dtype(values, "the inputs to join")
     require_index_dtype(axis.dtype, "the last input, the axis,")
     return _concatenate(values, axis)
@@ -92,11 +92,10 @@ def concat_offset(concat_dim: Index, first: Array, *rest: Array) -> list[Array]:
 
 
 def _pieces(value: Array, axis: int, sizes: list[int]) -> list[Array]:
-    leading = (slice(None),) * axis
-    return [value[(*leading, slice(end - size, end))] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [value[along(axis, slice(end - size, end))] for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-@kernel("Split", outputs="num_split")
+@kernel("Split", outputs="num_split", constant_time=True)
 def split(split_dim: Index, value: Array, *, num_split: int) -> list[Array]:
     axis = axis_in(scalar_int(split_dim, "split_dim"), value.ndim, "split_dim")
     if num_split < 1 or value.shape[axis] % num_split:
@@ -104,17 +103,17 @@ def split(split_dim: Index, value: Array, *, num_split: int) -> list[Array]:
     return _pieces(value, axis, [value.shape[axis] // num_split] * num_split)
 
 
-@kernel("SplitV", outputs="num_split")
+@kernel("SplitV", outputs="num_split", constant_time=True)
 def split_v(value: Array, size_splits: AnyArray, split_dim: Index, *, num_split: int) -> list[Array]:
     axis = axis_in(sole_int(split_dim, "split_dim"), value.ndim, "split_dim")
     require_integers(size_splits, "size_splits")
     require_shape(size_splits, (num_split,), "size_splits")
     sizes: list[int] = size_splits.tolist()
-    if sizes.count(-1) == 1:
+    if num_split > 1 and sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = value.shape[axis] - (sum(sizes) + 1)
     if min(sizes, default=-1) < 0 or sum(sizes) != value.shape[axis]:
         raise InvalidArgument(
-            f"size_splits must add up to {value.shape[axis]}, the size of axis {axis}, and only one may be -1, "
+            f"size_splits must add up to {value.shape[axis]}, the size of axis {axis}, and one of several may be -1, "
             f"but they are {np.array2string(size_splits, threshold=20)}"
         )
     return _pieces(value, axis, sizes)

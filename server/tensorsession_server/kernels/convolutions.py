@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorsession.errors import InvalidArgument, Unimplemented
+from tensorsession.errors import Error, InvalidArgument, Unimplemented
 from tensorsession_server.kernels.arithmetic import narrow
 from tensorsession_server.kernels.arrays import INT32, require_shape, shape_operand, widened, zeros
 from tensorsession_server.kernels.convolving import Convolution
@@ -26,7 +26,8 @@ class _Op:
     depthwise: bool
 
     def output(self, image: Array, weights: Array) -> Array:
-        convolution, shape = self._plan(image.shape, weights.shape)
+        is_conv_2d = len(self.data_format) == 4 and not self.depthwise
+        convolution, shape = self._plan(image.shape, weights.shape, Unimplemented if is_conv_2d else InvalidArgument)
         if convolution is None:
             return zeros(shape, image.dtype)
         result = convolution.output(self._to_core(image), widened(weights).reshape(convolution.filter_shape))
@@ -55,7 +56,7 @@ class _Op:
         return tensor if self.data_format[-1] == "C" else np.moveaxis(tensor, -1, 1)
 
     def _plan(
-        self, input_shape: tuple[int, ...], filter_shape: tuple[int, ...]
+        self, input_shape: tuple[int, ...], filter_shape: tuple[int, ...], refusal: type[Error] = InvalidArgument
     ) -> tuple[Convolution | None, tuple[int, ...]]:
         """The convolution, unless a tensor is empty and leaves nothing to compute, and the shape of its output."""
         rank, channel = len(self.data_format), channel_axis(self.data_format)
@@ -63,7 +64,7 @@ class _Op:
         for name, steps in (("strides", self.strides), ("dilations", dilations)):
             check_per_axis(name, steps, self.data_format)
             if steps[0] != 1 or steps[channel] != 1:
-                raise Unimplemented(f"{name} must be 1 for the batch and the channels, but are {list(steps)}")
+                raise refusal(f"{name} must be 1 for the batch and the channels, but are {list(steps)}")
         if len(filter_shape) != rank:
             raise InvalidArgument(f"the filter needs rank {rank}, but has shape {filter_shape}")
         sizes = [1, *filter_shape[:-2]]
@@ -85,11 +86,11 @@ class _Op:
             if inputs != channels:
                 raise InvalidArgument(f"the input has {channels} channels, but the filter is for {inputs}")
             return (*taps, 1, inputs * outputs)
-        if 0 in filter_shape:
-            raise InvalidArgument(f"the filter cannot be empty, but has shape {filter_shape}")
-        if not channels or channels % inputs:
+        if 0 in taps:
+            raise InvalidArgument(f"the filter needs a tap or more along each axis, but has shape {filter_shape}")
+        if not inputs or channels % inputs:
             raise InvalidArgument(f"the input's {channels} channels do not make whole groups of the filter's {inputs}")
-        if outputs % (channels // inputs):
+        if channels and outputs % (channels // inputs):
             raise InvalidArgument(f"the filter's {outputs} outputs do not divide among {channels // inputs} groups")
         return filter_shape
 

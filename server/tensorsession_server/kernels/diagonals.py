@@ -10,7 +10,15 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arrays import full, require_min_rank, require_rank, require_shape, scalar_int, zeros
+from tensorsession_server.kernels.arrays import (
+    expect_loop,
+    full,
+    require_min_rank,
+    require_rank,
+    require_shape,
+    scalar_int,
+    zeros,
+)
 from tensorsession_server.kernels.registry import PLAIN, Array, Index, kernel
 
 # The side at which a short diagonal lies in its row: first for those above the main one, then for those below.
@@ -47,7 +55,7 @@ def diag(diagonal: Array) -> Array:
 @kernel("DiagPart", dtypes=PLAIN)
 def diag_part(value: Array) -> Array:
     half = value.shape[: value.ndim // 2]
-    if not half or value.shape != half * 2:
+    if value.shape != half * 2:
         raise InvalidArgument(f"the input's shape must be some sizes and then the same again, but is {value.shape}")
     return value.reshape(-1)[:: math.prod(half) + 1].reshape(half).copy()
 
@@ -67,9 +75,6 @@ class _Band:
     def __init__(self, shape: tuple[int, ...], k: Array, align: Alignment) -> None:
         self.rows, self.columns = shape[-2:]
         self.lowest, self.highest = _band_limits(k)
-        for diagonal in (self.lowest, self.highest):
-            if diagonal and not -self.rows < diagonal < self.columns:
-                raise InvalidArgument(f"matrices of shape {shape[-2:]} have no diagonal {diagonal}")
         self.align = align
         self.longest = min(self.rows + min(self.highest, 0), self.columns - max(self.lowest, 0))
         count = self.highest - self.lowest + 1
@@ -81,10 +86,11 @@ class _Band:
 
     def write(self, matrices: Array, packed: Array) -> None:
         require_shape(packed, self.packed_shape, "diagonal")
-        for in_matrices, in_packed in self._places() if packed.size else ():
+        for in_matrices, in_packed in self._places() if packed.size and matrices.size else ():
             matrices[in_matrices] = packed[in_packed]
 
     def _places(self) -> Iterator[tuple[tuple[EllipsisType, Array, Array], tuple[EllipsisType | int | slice, ...]]]:
+        expect_loop(self.highest - self.lowest, self.longest)
         above, below = self.align.split("_")
         for diagonal in range(self.lowest, self.highest + 1):
             row, column = max(-diagonal, 0), max(diagonal, 0)
@@ -92,6 +98,15 @@ class _Band:
             start = 0 if (above if diagonal >= 0 else below) == "LEFT" else self.longest - len(steps)
             packed_row = [self.highest - diagonal] if self.lowest < self.highest else []
             yield (..., row + steps, column + steps), (..., *packed_row, slice(start, start + len(steps)))
+
+
+def _existing_band(matrices: Array, k: Array, align: Alignment) -> _Band:
+    require_min_rank(matrices, 2, "input")
+    band = _Band(matrices.shape, k, align)
+    for diagonal in (band.lowest, band.highest):
+        if diagonal and not -band.rows < diagonal < band.columns:
+            raise InvalidArgument(f"matrices of shape {matrices.shape[-2:]} have no diagonal {diagonal}")
+    return band
 
 
 @kernel("MatrixDiagV3", dtypes=PLAIN)
@@ -119,8 +134,7 @@ def matrix_diag_v3(
             f"but the matrices are to have {rows} and {columns}"
         )
     result = full((*diagonal.shape[:-packed_rank], rows, columns), padding_value)
-    if result.size and diagonal.shape[-1]:
-        _Band(result.shape, k, align).write(result, diagonal)
+    _Band(result.shape, k, align).write(result, diagonal)
     return result
 
 
@@ -136,9 +150,8 @@ def matrix_diag(diagonal: Array) -> Array:
 
 @kernel("MatrixDiagPartV3", dtypes=PLAIN)
 def matrix_diag_part_v3(matrices: Array, k: Index, padding_value: Array, *, align: Alignment = "RIGHT_LEFT") -> Array:
-    require_min_rank(matrices, 2, "input")
     require_rank(padding_value, 0, "padding_value")
-    band = _Band(matrices.shape, k, align)
+    band = _existing_band(matrices, k, align)
     packed = full(band.packed_shape, padding_value)
     band.read(matrices, packed)
     return packed
@@ -156,9 +169,8 @@ def matrix_diag_part(matrices: Array) -> Array:
 
 @kernel("MatrixSetDiagV3", dtypes=PLAIN)
 def matrix_set_diag_v3(matrices: Array, diagonal: Array, k: Index, *, align: Alignment = "RIGHT_LEFT") -> Array:
-    require_min_rank(matrices, 2, "input")
     result = matrices.copy()
-    _Band(matrices.shape, k, align).write(result, diagonal)
+    _existing_band(matrices, k, align).write(result, diagonal)
     return result
 
 

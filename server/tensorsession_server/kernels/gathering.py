@@ -147,12 +147,14 @@ def scatter_nd_into(
     A slice becomes `combine(slice, update)`, once for each time that it is named; with no `combine`, its last update.
     """
     require_min_rank(target, 1, "the tensor to update")
-    if indices.ndim == 1 and updates.shape[:1] == indices.shape:  # a vector then stands for a column
+    if indices.ndim == 1:  # a vector stands for a column
         indices = indices[:, None]
     depth = _index_depth(indices, target.shape)
     require_shape(updates, indices.shape[:-1] + target.shape[depth:], "updates")
-    if not target.size and (indices.size or updates.size):
-        raise InvalidArgument(f"there are indices or updates for a tensor with the empty shape {target.shape}")
+    if not depth:
+        raise InvalidArgument(f"each index needs a number or more, but indices has shape {indices.shape}")
+    if not target.size and indices.size:
+        raise InvalidArgument(f"there are indices into a tensor with the empty shape {target.shape}")
     if not updates.size:
         return
     rows, kept = _flat_rows(indices, target.shape, ignore_bad)
@@ -166,14 +168,22 @@ def scatter_nd_into(
         combine.at(slices, rows, changes)
 
 
+def _scattered(
+    target: Array, indices: Array, updates: Array, combine: np.ufunc | None, policy: BadIndicesPolicy
+) -> Array:
+    if indices.ndim == 1:  # unlike the variable ops, these also hold a vector to the rule for a single index
+        require_shape(updates, target.shape[len(indices) :], "updates")
+    scatter_nd_into(target, indices, updates, combine, policy == "IGNORE")
+    return target
+
+
 @kernel("ScatterNd", dtypes=PLAIN)
 def scatter_nd(
     indices: AnyArray, updates: Array, shape: AnyArray, *, bad_indices_policy: BadIndicesPolicy = ""
 ) -> Array:
     require_integers(shape, "shape")
     result = zeros(shape_operand(shape, "shape"), updates.dtype)
-    scatter_nd_into(result, indices, updates, np.add, bad_indices_policy == "IGNORE")
-    return result
+    return _scattered(result, indices, updates, np.add, bad_indices_policy)
 
 
 def _register_tensor_scatter(op: str, combine: np.ufunc | None, dtypes: frozenset[DType]) -> None:
@@ -181,9 +191,7 @@ def _register_tensor_scatter(op: str, combine: np.ufunc | None, dtypes: frozense
     def tensor_scatter(
         tensor: Array, indices: AnyArray, updates: Array, *, bad_indices_policy: BadIndicesPolicy = ""
     ) -> Array:
-        result = tensor.copy()
-        scatter_nd_into(result, indices, updates, combine, bad_indices_policy == "IGNORE")
-        return result
+        return _scattered(tensor.copy(), indices, updates, combine, bad_indices_policy)
 
 
 _register_tensor_scatter("TensorScatterUpdate", None, PLAIN)

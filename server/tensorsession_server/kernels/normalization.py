@@ -9,7 +9,7 @@ import numpy as np
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.activations import sum_by_channel
 from tensorsession_server.kernels.arithmetic import narrow, require_same_shape
-from tensorsession_server.kernels.arrays import require_rank, require_shape, widened, zeros
+from tensorsession_server.kernels.arrays import expect_loop, require_rank, require_shape, widened, zeros
 from tensorsession_server.kernels.registry import FLOAT, AnyArray, Array, kernel
 
 _Format: TypeAlias = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
@@ -68,6 +68,8 @@ def fused_batch_norm(
     else:
         new_mean, new_variance = used_mean, used_variance = mean, variance
         y = widened(x) - channels.spread(mean)
+    if not x.size:  # as in TensorFlow, even when not training
+        new_mean = new_variance = np.full(scale.shape, np.nan, scale.dtype)
     y *= channels.spread(scale / np.sqrt(used_variance + epsilon))
     y += channels.spread(offset)
     return (
@@ -170,7 +172,9 @@ def _neighbourhood_sums(x: Array, radius: int) -> Array:
     if radius < 0:
         raise InvalidArgument(f"depth_radius must be 0 or more, but is {radius}")
     sums = x.copy()
-    for distance in range(1, min(radius + 1, x.shape[-1] if x.size else 0)):
+    distances = range(1, min(radius + 1, x.shape[-1] if x.size else 0))
+    expect_loop(len(distances), x.size)
+    for distance in distances:
         sums[..., distance:] += x[..., :-distance]
         sums[..., :-distance] += x[..., distance:]
     return sums

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arrays import require_index_dtype, require_one_dtype, require_shape, zeros
+from tensorsession_server.kernels.arrays import require_index_dtype, require_one_dtype, require_shape, reshaped, zeros
 from tensorsession_server.kernels.gathering import check_indices
 from tensorsession_server.kernels.registry import AnyArray, Array, Index, kernel
 
@@ -19,7 +19,7 @@ def dynamic_partition(data: Array, partitions: Index, *, num_partitions: int) ->
             f"the shape of data, {data.shape}, must begin with that of partitions, {partitions.shape}"
         )
     check_indices(partitions, num_partitions, "partitions")
-    slices = data.reshape(partitions.size, *data.shape[partitions.ndim :])
+    slices = reshaped(data, (partitions.size, *data.shape[partitions.ndim :]))
     owners = partitions.reshape(-1)
     order = np.argsort(owners, kind="stable")
     bounds = np.searchsorted(owners[order], np.arange(num_partitions + 1))

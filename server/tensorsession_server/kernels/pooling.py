@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from tensorsession.errors import InvalidArgument, Unimplemented
 from tensorsession_server.kernels.arithmetic import narrow
-from tensorsession_server.kernels.arrays import full, per_axis, require_shape, shape_operand, widened, zeros
+from tensorsession_server.kernels.arrays import (
+    along,
+    expect_loop,
+    full,
+    per_axis,
+    require_shape,
+    shape_operand,
+    widened,
+    zeros,
+)
 from tensorsession_server.kernels.registry import FLOAT, REAL, Array, Index, kernel
 from tensorsession_server.kernels.windows import (
     Format2D,
@@ -21,7 +32,7 @@ from tensorsession_server.kernels.windows import (
     slide,
 )
 
-_Part: TypeAlias = tuple[slice, ...]
+_Implicit: TypeAlias = Literal["SAME", "VALID"]
 
 
 class _Pooling:
@@ -53,6 +64,9 @@ class _Pooling:
         self.is_empty = 0 in shape or 0 in self.output_shape
         # The last axis goes first, so that of equal maxima the first in row-major order is the one that is found.
         self.passes = [(axis, w) for axis, w in reversed(list(enumerate(windows))) if w.size > 1 or w.stride > 1]
+        if not self.is_empty:
+            taps = sum(min(window.size, window.length * window.places) for _, window in self.passes)
+            expect_loop(taps, math.prod(shape))
 
     def average(self, value: Array) -> Array:
         if self.is_empty:
@@ -76,11 +90,12 @@ class _Pooling:
         return narrow(spread, grad.dtype)
 
     def maximum(self, value: Array) -> Array:
+        """As in TensorFlow, a NaN loses to any number, and no result is below the least finite one."""
         if self.is_empty:
             return zeros(self.output_shape, value.dtype)
-        maxima = widened(value)
+        maxima, least = widened(value), (ml_dtypes.finfo if value.dtype in FLOAT else np.iinfo)(value.dtype).min
         for axis, window in reversed(self.passes):  # the early axes are the quick ones, and leave less for the rest
-            maxima = _fold(np.maximum, maxima, axis, window, _least(maxima))
+            maxima = _fold(np.fmax, maxima, axis, window, least)
         return narrow(maxima, value.dtype)
 
     def maximum_gradient(self, value: Array, output: Array, grad: Array) -> Array:
@@ -98,9 +113,9 @@ class _Pooling:
     def _winners(self, value: Array) -> list[tuple[int, Window, Iterator[Array]]]:
         """For each pass, and each of its taps, the places at which that tap is the first to hold the maximum."""
         passes = []
-        value = widened(value)
+        value, least = widened(value), -np.inf if value.dtype in FLOAT else np.iinfo(value.dtype).min
         for axis, window in self.passes:
-            maxima = _fold(np.fmax, value, axis, window, _least(value))
+            maxima = _fold(np.fmax, value, axis, window, least)
             passes.append((axis, window, _first_matches(value, maxima, axis, window)))
             value = maxima
         return passes
@@ -110,16 +125,11 @@ def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _least(value: Array) -> float:
-    return -np.inf if value.dtype.kind == "f" else np.iinfo(value.dtype).min
+def _taps(axis: int, window: Window) -> Iterator[tuple[Any, Any]]:
+    return ((along(axis, places), along(axis, elements)) for _, places, elements in window.taps())
 
 
-def _taps(axis: int, window: Window) -> Iterator[tuple[_Part, _Part]]:
-    leading = (slice(None),) * axis
-    return (((*leading, places), (*leading, elements)) for _, places, elements in window.taps())
-
-
-def _fold(combine: np.ufunc, value: Array, axis: int, window: Window, identity: float) -> Array:
+def _fold(combine: np.ufunc, value: Array, axis: int, window: Window, identity: Any) -> Array:
     result = full(_resized(value.shape, axis, window.places), np.array(identity, value.dtype))
     for places, elements in _taps(axis, window):
         combine(result[places], value[elements], out=result[places])
@@ -176,9 +186,6 @@ def max_pool_grad(
 ) -> Array:
     pooling = _Pooling(orig_input.shape, ksize, strides, padding, data_format, explicit_paddings)
     return pooling.maximum_gradient(orig_input, orig_output, grad)
-
-
-_Implicit: TypeAlias = Literal["SAME", "VALID"]
 
 
 @kernel("MaxPoolV2", dtypes=REAL)

@@ -22,7 +22,7 @@ from tensorsession_server.kernels.padding import pad_with, padding_pairs
 from tensorsession_server.kernels.registry import INDEX, PLAIN, Array, Index, kernel
 
 
-@kernel("Transpose")
+@kernel("Transpose", constant_time=True)
 def transpose(x: Array, perm: Index) -> Array:
     require_shape(perm, (x.ndim,), "perm")
     axes = [axis + x.ndim if axis < 0 else axis for axis in perm.tolist()]
@@ -47,14 +47,12 @@ def invert_permutation(x: Array) -> Array:
     return inverse
 
 
-@kernel("ReverseV2")
+@kernel("ReverseV2", constant_time=True)
 def reverse(tensor: Array, axis: Index) -> Array:
-    if not tensor.ndim or not tensor.size:
-        return tensor
     axes = [axis_in(each, tensor.ndim) for each in per_axis(axis, "axis")]
     if len(set(axes)) < len(axes):
         raise InvalidArgument(f"axis may name each axis once, but is {axis.tolist()}")
-    return np.flip(tensor, axes)
+    return np.flip(tensor, tuple(axes)) if axes else tensor
 
 
 @kernel("ReverseSequence")

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import narrow
+from tensorsession_server.kernels.arithmetic import narrow, sum_dtype
 from tensorsession_server.kernels.arrays import (
     FLOAT32,
     INT64,
+    along,
     require_rank,
     require_shape,
     reserve_result,
@@ -46,7 +47,8 @@ def _centers(old: int, new: int, align_corners: bool, half_pixel_centers: bool) 
     scale = (
         np.float32(old - 1) / np.float32(new - 1) if align_corners and new > 1 else np.float32(old) / np.float32(new)
     )
-    return (np.arange(new, dtype=FLOAT32) + np.float32(0.5 * half_pixel_centers)) * scale
+    centers: Array = (np.arange(new, dtype=FLOAT32) + np.float32(0.5 * half_pixel_centers)) * scale
+    return centers
 
 
 def _nearest(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> Array:
@@ -73,7 +75,7 @@ def _shrinking_first(old: Sequence[int], new: Sequence[int]) -> tuple[int, int]:
 def _add_into(target: Array, axis: int, positions: Array, value: Array) -> None:
     """Adds each slice of `value` along `axis` to the slice of `target` at its position. Positions are in order."""
     distinct, starts = np.unique(positions, return_index=True)
-    target[(*(slice(None),) * axis, distinct)] += np.add.reduceat(value, starts, axis, target.dtype)
+    target[along(axis, distinct)] += np.add.reduceat(value, starts, axis, target.dtype)
 
 
 def _zeros_resized(images: Array, axis: int, length: int) -> Array:
@@ -130,7 +132,7 @@ def resize_bilinear_grad(
         raise InvalidArgument("grads must be float32")
     shape = _checked_size(grads, original_image.shape[1:3], align_corners, half_pixel_centers)
     require_shape(original_image, shape, "original_image")
-    result = grads
+    result = narrow(grads, sum_dtype(original_image.dtype))
     for axis in _shrinking_first(grads.shape, shape):
         lower, upper, weights = _neighbours(shape[axis], grads.shape[axis], axis, align_corners, half_pixel_centers)
         shares, result = result, _zeros_resized(result, axis, shape[axis])

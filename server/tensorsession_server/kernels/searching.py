@@ -14,6 +14,7 @@ from tensorsession_server.kernels.arrays import (
     INT64,
     axis_in,
     empty,
+    expect_loop,
     require_index_dtype,
     require_integers,
     require_min_rank,
@@ -40,7 +41,8 @@ from tensorsession_server.kernels.registry import (
 
 @kernel("Where", dtypes=NUMERIC | BOOL)
 def where(condition: Array) -> Array:
-    reserve_result((np.count_nonzero(condition), condition.ndim), INT64)
+    require_min_rank(condition, 1, "condition")
+    reserve_result((int(np.count_nonzero(condition)), condition.ndim), INT64)
     return np.argwhere(condition).astype(INT64, order="C", copy=False)
 
 
@@ -109,9 +111,11 @@ def _descending_order(rows: Array) -> Array:
 
 def _largest(rows: Array, k: int) -> Array:
     width = rows.shape[1]
+    if rows.dtype.kind == "f":
+        rows = np.fmax(rows, -np.inf)  # a NaN ranks last
     if k == 1:
         return np.asarray(rows.argmax(axis=1, keepdims=True))
-    if 4 * k > width or np.isnan(rows).any():
+    if 4 * k > width:
         return _descending_order(rows)[:, :k]
     # Only k values of each row need sorting: those over the k-th largest, and the first few that equal it.
     threshold = np.partition(rows, width - k, axis=1)[:, width - k, None]
@@ -171,7 +175,9 @@ def _register_bound(op: str, side: Literal["left", "right"]) -> None:
         require_shape(values, (len(sorted_inputs), values.shape[1]), "values")
         require_index_dtype(out_type, "out_type")
         positions = empty(values.shape, out_type)
-        for row in range(len(values) if values.size else 0):
+        rows = len(values) if values.size else 0
+        expect_loop(rows, values.shape[1])
+        for row in range(rows):
             positions[row] = np.searchsorted(widened(sorted_inputs[row]), widened(values[row]), side)
         return positions
 

@@ -13,6 +13,7 @@ from tensorsession_server.kernels.arrays import (
     axis_in,
     per_axis,
     require_index_dtype,
+    reserve_result,
     reshaped,
     shape_operand,
     sole_int,
@@ -28,27 +29,27 @@ def _sizes(sizes: int | tuple[int, ...], out_type: DType) -> Array:
         raise InvalidArgument(f"{sizes} does not fit in int32; set out_type to int64") from None
 
 
-@kernel("Shape")
+@kernel("Shape", constant_time=True)
 def shape_of(value: Array, *, out_type: DType = INT32) -> Array:
     return _sizes(value.shape, out_type)
 
 
-@kernel("ShapeN", outputs="N")
+@kernel("ShapeN", outputs="N", constant_time=True)
 def shape_n(*values: Array, out_type: DType = INT32) -> list[Array]:
     return [_sizes(value.shape, out_type) for value in values]
 
 
-@kernel("Size")
+@kernel("Size", constant_time=True)
 def size_of(value: Array, *, out_type: DType = INT32) -> Array:
     return _sizes(value.size, out_type)
 
 
-@kernel("Rank")
+@kernel("Rank", constant_time=True)
 def rank_of(value: Array) -> Array:
     return np.array(value.ndim, INT32)
 
 
-@kernel("Reshape")
+@kernel("Reshape", constant_time=True)
 def reshape(tensor: Array, shape: Index) -> Array:
     sizes = per_axis(shape if shape.ndim else shape.reshape(1), "shape")
     if sizes and min(sizes) < 0:
@@ -57,6 +58,8 @@ def reshape(tensor: Array, shape: Index) -> Array:
         raise InvalidArgument(
             f"a tensor of shape {tensor.shape} has {tensor.size} elements, which cannot take shape {shape.tolist()}"
         )
+    if not tensor.flags.c_contiguous:  # it may have to be copied
+        reserve_result(tensor.shape, tensor.dtype)
     return reshaped(tensor, sizes)
 
 
@@ -71,13 +74,13 @@ def _infer_size(sizes: list[int], old_shape: tuple[int, ...]) -> None:
     sizes[sizes.index(-1)] = inferred
 
 
-@kernel("ExpandDims")
+@kernel("ExpandDims", constant_time=True)
 def expand_dims(value: Array, dim: Index) -> Array:
     axis = axis_in(sole_int(dim, "dim"), value.ndim + 1, "dim")
     return reshaped(value, (*value.shape[:axis], 1, *value.shape[axis:]))
 
 
-@kernel("Squeeze")
+@kernel("Squeeze", constant_time=True)
 def squeeze(value: Array, *, squeeze_dims: tuple[int, ...] = ()) -> Array:
     if not squeeze_dims:
         return value.squeeze()
@@ -88,7 +91,7 @@ def squeeze(value: Array, *, squeeze_dims: tuple[int, ...] = ()) -> Array:
     return value.squeeze(tuple(axes))
 
 
-@kernel("EnsureShape")
+@kernel("EnsureShape", constant_time=True)
 def ensure_shape(value: Array, *, shape: Shape) -> Array:
     if shape is not None and (
         len(shape) != value.ndim or any(want not in (None, got) for want, got in zip(shape, value.shape, strict=True))
@@ -116,7 +119,7 @@ def broadcast_args(s0: Array, s1: Array) -> Array:
 def broadcast_gradient_args(s0: Array, s1: Array) -> tuple[Array, Array]:
     """The axes over which each operand's gradient is summed."""
     pairs = _aligned_sizes(s0, s1)
-    if all(left == right for left, right in pairs):
+    if s0.tolist() == s1.tolist():
         pairs = []
     return (
         np.array([axis for axis, (left, _) in enumerate(pairs) if left == 1], s0.dtype),

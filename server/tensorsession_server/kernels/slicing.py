@@ -6,18 +6,18 @@ from types import EllipsisType
 from typing import TypeAlias
 
 from tensorsession._codec import MAX_RANK
-from tensorsession.errors import InvalidArgument, Unimplemented
+from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import require_shape, shape_operand, zeros
 from tensorsession_server.kernels.registry import PLAIN, AnyArray, Array, Index, kernel
 
 BasicIndex: TypeAlias = tuple[int | slice | EllipsisType | None, ...]
 
 
-@kernel("Slice")
+@kernel("Slice", constant_time=True)
 def plain_slice(value: Array, begin: Index, size: Index) -> Array:
     require_shape(begin, (value.ndim,), "begin")
     require_shape(size, (value.ndim,), "size")
-    index = []
+    index: list[slice | EllipsisType] = [...]
     for start, count, length in zip(begin.tolist(), size.tolist(), value.shape, strict=True):
         stop = length if count == -1 else start + count
         if not 0 <= start <= stop <= length:
@@ -25,7 +25,7 @@ def plain_slice(value: Array, begin: Index, size: Index) -> Array:
                 f"a slice with begin {begin.tolist()} and size {size.tolist()} does not lie within shape {value.shape}"
             )
         index.append(slice(start, stop))
-    return value[(*index, ...)]
+    return value[tuple(index)]
 
 
 def strided_index(
@@ -86,17 +86,15 @@ def strided_index(
 def assign_slice(target: Array, index: BasicIndex, value: Array) -> None:
     """Writes `value`, broadcast, to a slice of `target`, which the caller owns."""
     window = target[index]
-    if not window.size:
-        return
     try:
         window[...] = value
     except ValueError:
-        raise Unimplemented(
+        raise InvalidArgument(
             f"a value of shape {value.shape} does not broadcast to the slice, which has shape {window.shape}"
         ) from None
 
 
-@kernel("StridedSlice")
+@kernel("StridedSlice", constant_time=True)
 def strided_slice(
     value: Array,
     begin: AnyArray,
