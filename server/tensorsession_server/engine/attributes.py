@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import types
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
+import numpy as np
+
 from tensorsession import _dtypes
-from tensorsession._codec import decode_partial_shape, decode_tensor
+from tensorsession._codec import decode_partial_shape, decode_shape, decode_tensor
 from tensorsession._text import quote
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import graph_pb2, tensor_pb2
@@ -48,7 +51,12 @@ def _text(value: bytes, admit: Admit) -> str:
 
 def _tensor(proto: tensor_pb2.TensorProto, admit: Admit) -> Array:
     admit(proto.ByteSize())
-    array = decode_tensor(proto, admit=admit)
+    if proto.dtype == tensor_pb2.DT_VARIANT:
+        shape = decode_shape(proto.tensor_shape)
+        admit(math.prod(shape) * _dtypes.VARIANT.itemsize)
+        array = np.empty(shape, _dtypes.VARIANT)  # opaque: it can be passed on, and an op that opens it refuses it
+    else:
+        array = decode_tensor(proto, admit=admit)
     array.flags.writeable = False
     return array
 

@@ -41,6 +41,7 @@ class Invocation(Operation):
         self.functions = functions
         self.stateful = any(function.program.stateful for function in functions)
         self.blocks = any(function.program.blocks for function in functions)
+        self.depth = 1 + max(function.program.depth for function in functions)
         self.loops = kind is Kind.WHILE or any(function.program.loops for function in functions)
 
 
@@ -64,10 +65,13 @@ def _truth(predicate: Value) -> bool:
 class Branch(Invocation):
     """If, whose functions are for true and false, or Case, whose last function is the default."""
 
-    def __init__(self, name: str, op: str, functions: Sequence[Function], input_count: int) -> None:
+    def __init__(
+        self, name: str, op: str, functions: Sequence[Function], input_count: int, ports: Sequence[int] | None
+    ) -> None:
         if not functions:
             raise InvalidArgument("attribute branches is empty", "BAD_ATTRIBUTE")
         super().__init__(name, op, Kind.BRANCH, len(functions[0].program.results), functions)
+        self.ports = ports
         self.is_if = op.endswith("If")
         for function in functions:
             function.require_arity(input_count - 1, self.output_count)

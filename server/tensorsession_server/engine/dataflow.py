@@ -76,7 +76,8 @@ class Dataflow:
         )
         self._waiting: set[asyncio.Future[list[Value]]] = set()
         self._ended: deque[tuple[Step, _Iteration, int, asyncio.Future[list[Value]]]] = deque()
-        self._wakeup: asyncio.Future[None] | None = None
+        self._sleepers: list[asyncio.Future[None]] = []
+        self._abandoned = False
 
     def give(self, slot: int, value: Value) -> None:
         self._send(slot, value, self._top)
@@ -86,33 +87,39 @@ class Dataflow:
         """Runs until nothing is left that can run, or, when it would have to wait, until `enough()`."""
         run, ready, ended = self._run, self._ready, self._ended
         while True:
-            while ready or ended:
+            while (ready or ended) and not self._abandoned:
                 if ended:
                     self._collect(*ended.popleft())
                 else:
                     self._execute(*ready.popleft())
                 if perf_counter() > run.turn_ends:
                     await run.pause()
-            if not self._waiting or (enough is not None and enough()):
+            if self._abandoned or not self._waiting or (enough is not None and enough()):
                 return
             run.settle()
-            self._wakeup = asyncio.Future()
-            await self._wakeup
+            await self._sleep()
 
     async def abandon(self) -> None:
         """Cancels the steps that are waiting, and lets them unwind, so that none outlives the run's context."""
+        self._abandoned = True
+        self._wake()
         self._ready.clear()
         self._top.arriving.clear()
         self._top.inner.clear()
         for job in self._waiting:
             job.cancel()
-        while any(not job.done() for job in self._waiting):
-            self._wakeup = asyncio.Future()
-            await self._wakeup
+        for job in self._waiting:
+            while not job.done():
+                await self._sleep()
 
     def _wake(self) -> None:
-        if self._wakeup is not None and not self._wakeup.done():
-            self._wakeup.set_result(None)
+        while self._sleepers:
+            if not (sleeper := self._sleepers.pop()).done():
+                sleeper.set_result(None)
+
+    def _sleep(self) -> asyncio.Future[None]:
+        self._sleepers.append(asyncio.Future())
+        return self._sleepers[-1]
 
     def _execute(self, step: Step, iteration: _Iteration, inputs: list[Value], dead: bool) -> None:
         operation = step.operation

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument, ResourceExhausted
@@ -46,7 +48,22 @@ class Layout:
             sources += [control for control in node.controls if control not in self._given]
         return sources
 
-    def program(self, operations: Mapping[str, Operation], depth: int, max_depth: int) -> Program:
+    def used_ports(self, name: str) -> tuple[int, ...] | None:
+        """The outputs of a node that others read. None if a control edge, a target or a fetch needs it whole."""
+        ports = self._used_ports[name]
+        return None if -1 in ports else tuple(sorted(ports))
+
+    @cached_property
+    def _used_ports(self) -> dict[str, set[int]]:
+        used: dict[str, set[int]] = defaultdict(set)
+        for node in self.needed:
+            for name, port in (*node.inputs, *((control, -1) for control in node.controls)):
+                used[name].add(port)
+        for name in (*self._targets, *(name for name, _ in self._results)):
+            used[name].add(-1)
+        return used
+
+    def program(self, operations: Mapping[str, Operation], max_depth: int) -> Program:
         slot = len(self._arguments)
         for node in self.needed:
             operation = operations[node.name]
@@ -58,13 +75,14 @@ class Layout:
             self._connect(step)
         if any(isinstance(step.operation, Routing) for step in steps):
             self._assign_frames(steps)
-        if any(depth + frame.depth > max_depth for frame in self._frames.values()):
+        depth = max((step.frame.depth + step.operation.depth for step in steps), default=0)
+        if max([depth, *(frame.depth for frame in self._frames.values())]) > max_depth:
             raise too_deep(max_depth)
         for name in self._targets:
             self._require_top_level(name, self._steps[name].done)
         results = tuple(map(self._result_slot, self._results))
         entered = {step.outputs[0]: frame for frame in self._frames.values() for step in frame.enters}
-        return Program(steps, len(self._arguments), results, self._refs, entered)
+        return Program(steps, len(self._arguments), results, self._refs, entered, depth)
 
     def _connect(self, step: Step) -> None:
         node, operation = step.node, step.operation
@@ -73,8 +91,10 @@ class Layout:
             slot = self._arguments.get(output)
             if slot is None:
                 source = self._steps[output[0]]
-                check_port(node, *output, len(source.outputs))
-                slot = source.outputs[output[1]]
+                ports = source.operation.ports
+                port = output[1] if ports is None else ports.index(output[1])
+                check_port(node, output[0], port, len(source.outputs))
+                slot = source.outputs[port]
                 if source.operation.gives_refs:  # marked already, unless this edge leads back to a loop's start
                     self._refs.add(slot)
             inputs.append(slot)

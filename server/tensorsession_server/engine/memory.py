@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tensorsession._dtypes import Array
+from tensorsession._dtypes import STRING, Array
 from tensorsession_server.state.ledger import Account
+from tensorsession_server.state.values import size_of
 
 # Below this, keeping count would cost more than the kernel did.
 CHARGED_BYTES = 64 * 1024
@@ -35,9 +36,10 @@ class Intermediates:
         key = id(buffer)
         if key in self._charged or self._account.holds(buffer) or any(_buffer(other) is buffer for other in inputs):
             return
-        self._account.charge(buffer.nbytes, force=force)
+        size = buffer.nbytes + (size_of(buffer) if buffer.dtype == STRING else 0)
+        self._account.charge(size, force=force)
         freed = self._freed
-        self._charged[key] = weakref.ref(buffer, lambda _: freed.append(key)), buffer.nbytes
+        self._charged[key] = weakref.ref(buffer, lambda _: freed.append(key)), size
 
     def forget(self, array: Array) -> bool:
         """Stops counting the buffer of `array`. Returns whether it was counted."""

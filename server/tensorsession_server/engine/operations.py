@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
-from collections.abc import Callable, Coroutine, Sequence
+import types
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -45,6 +47,28 @@ def _as_array(value: Any) -> Array:
     return array
 
 
+@types.coroutine
+def _heeding_cancellation(kernel: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
+    """Awaits a kernel. One that is served and cancelled in the same moment may return, but the run must still end."""
+    cancelled = False
+    try:
+        awaited = kernel.send(None)
+        while True:
+            try:
+                yield awaited
+            except BaseException as error:
+                cancelled = cancelled or isinstance(error, asyncio.CancelledError)
+                awaited = kernel.throw(error)
+            else:
+                awaited = kernel.send(None)
+            if cancelled and awaited is not None:
+                awaited.cancel()
+    except StopIteration as finished:
+        if cancelled:
+            raise asyncio.CancelledError from None
+        return finished.value
+
+
 class Operation:
     """What a node does, apart from where its inputs come from."""
 
@@ -60,6 +84,10 @@ class Operation:
     passes_refs = False
     # The library functions that it runs.
     functions: Sequence[Function] = ()
+    # How deep the functions and loops within it go.
+    depth = 0
+    # If it gives only some of its node's outputs: which.
+    ports: Sequence[int] | None = None
 
     def __init__(self, name: str, op: str, kind: Kind, output_count: int) -> None:
         self.name = name
@@ -186,8 +214,11 @@ class KernelCall(Operation):
         return values
 
     def _outputs(self, run: Run, returned: Any, inputs: Sequence[Array]) -> list[Value]:
-        if type(returned) is np.ndarray and returned.nbytes < CHARGED_BYTES and self.contract.returns_one:
-            return [returned]
+        if self.contract.returns_one:
+            if type(returned) is np.ndarray and returned.nbytes < CHARGED_BYTES:
+                return [returned]
+            if isinstance(returned, np.number):
+                return [np.asarray(returned)]
         values = self.listed(returned)
         for value in values:
             if type(value) is np.ndarray and value.nbytes >= CHARGED_BYTES and self.op != "Const":  # the graph's own
@@ -207,7 +238,7 @@ class KernelCall(Operation):
         lent = run.lend(arrays)
         returned = self.function(run.context, *inputs)
         if self.contract.is_async:
-            returned = await returned
+            returned = await _heeding_cancellation(returned)
         for array in lent:
             run.intermediates.charge(array, (), force=True)
         return self._outputs(run, returned, arrays)
@@ -215,4 +246,8 @@ class KernelCall(Operation):
     async def _in_pool(self, run: Run, inputs: list[Value]) -> list[Value]:
         run.settle()
         returned = await work.in_pool(run.account, functools.partial(self.function, *inputs))
-        return self._outputs(run, returned, inputs)
+        outputs = self._outputs(run, returned, inputs)
+        for output in outputs:
+            if output.dtype == STRING:  # even one string may be large
+                run.intermediates.charge(output, inputs)
+        return outputs

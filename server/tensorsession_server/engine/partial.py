@@ -59,7 +59,7 @@ class PartialRun:
             for slot, array in given.items():
                 self._run.intermediates.charge(array, ())  # it may outlive its call
                 self._flow.give(slot, array)
-            await self._flow.advance(lambda: self.done or (not last and all(slot in results for slot in slots)))
+            await self._flow.advance(lambda: not last and all(slot in results for slot in slots))
             if self.done:
                 raise Cancelled("the partial run was cancelled")
             outputs = deliver(self._run, fetched, [results.get(slot, DEAD) for slot in slots])

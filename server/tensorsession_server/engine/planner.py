@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 from tensorsession._text import quote
-from tensorsession.errors import Error, InvalidArgument, NotFound, ResourceExhausted, Unimplemented
+from tensorsession.errors import InvalidArgument, NotFound, ResourceExhausted, Unimplemented
 from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine import calls
-from tensorsession_server.engine.attributes import FUNCTION, FUNCTIONS, Attributes
+from tensorsession_server.engine.attributes import FUNCTION, FUNCTIONS
 from tensorsession_server.engine.contracts import contract_of
 from tensorsession_server.engine.functions import Body
 from tensorsession_server.engine.graph import Graph
 from tensorsession_server.engine.layout import Layout, too_deep
-from tensorsession_server.engine.nodes import KINDS, Kind, Node, Output, blame
+from tensorsession_server.engine.nodes import KERNEL_ERRORS, KINDS, Kind, Node, Output, blame
 from tensorsession_server.engine.operations import KernelCall, Operation, Routing
 from tensorsession_server.engine.program import Function, Program
 from tensorsession_server.engine.support import is_supported, unimplemented
@@ -25,6 +25,22 @@ from tensorsession_server.limits import Limits
 _BODY_NODE_BYTES = 2000
 # Planning and running recurse by function, so Python's stack bounds the depth, whatever the flag says.
 _MAX_DEPTH = 100
+# Planning holds up the event loop, so a few functions that each call the next twice must not unfold without end.
+_EXPANSION_FACTOR = 10
+_EXPANSION_ALLOWANCE = 20_000
+
+# A node's name, with the outputs that are needed if only some are.
+_Key: TypeAlias = str | tuple[str, tuple[int, ...]]
+
+
+class _Call(NamedTuple):
+    """A place where a function is called."""
+
+    reference: graph_pb2.NameAttrList
+    # What the names of its nodes start with.
+    scope: str
+    # The results that are needed. None is all of them, and all of its effects too.
+    ports: tuple[int, ...] | None = None
 
 
 class Planner:
@@ -32,23 +48,22 @@ class Planner:
 
     def __init__(self, graph: Graph, limits: Limits) -> None:
         self._graph = graph
-        self._limits = limits
         self._max_depth = min(limits.max_nesting, _MAX_DEPTH)
-        self._operations: dict[str, Operation] = {}
-        # With its height, each function that keeps no state by node name, and so can serve every call site.
-        self._shared_functions: dict[bytes, tuple[Function, int]] = {}
-        self._body_nodes = 0
+        self._operations: dict[_Key, Operation] = {}
+        # Those that keep no state by node name, and so can serve every call site.
+        self._shared_functions: dict[tuple[bytes, tuple[int, ...] | None], Function] = {}
         self._named_nodes = 0
+        # While a plan is made: the functions being bound, the nodes that they may yet add, and the ops that we lack.
         self._callers: list[str] = []
-        self._deepest = 0
+        self._room = 0
         self._missing: dict[str, str] = {}
 
-    def checkpoint(self) -> tuple[int, int, int, int]:
-        return len(self._operations), len(self._shared_functions), self._body_nodes, self._graph.size
+    def checkpoint(self) -> tuple[int, int, int]:
+        return len(self._operations), len(self._shared_functions), self._graph.size
 
-    def roll_back(self, checkpoint: tuple[int, int, int, int]) -> None:
+    def roll_back(self, checkpoint: tuple[int, int, int]) -> None:
         """Forgets what was bound since the checkpoint, and refunds all that the graph was charged since."""
-        operations, functions, self._body_nodes, size = checkpoint
+        operations, functions, size = checkpoint
         while len(self._operations) > operations:
             self._operations.popitem()
         while len(self._shared_functions) > functions:
@@ -57,107 +72,119 @@ class Planner:
 
     def program(self, feeds: Sequence[Output], fetches: Sequence[Output], targets: Sequence[str]) -> Program:
         self._missing = {}
+        self._room = _EXPANSION_ALLOWANCE + _EXPANSION_FACTOR * self._graph.node_count
         try:
-            return self._lay_out(Layout(self._graph.nodes, feeds, fetches, targets), "")
+            return self._lay_out(Layout(self._graph.nodes, feeds, fetches, targets), "", self._operations)
         except Unimplemented:
             raise unimplemented(self._missing) from None
 
-    def _lay_out(self, layout: Layout, scope: str) -> Program:
-        operations: dict[str, Operation] = {} if scope else self._operations
+    def _lay_out(self, layout: Layout, scope: str, bound: dict[_Key, Operation]) -> Program:
+        operations: dict[str, Operation] = {}
         complete = True
         failure = None
         # It goes on past an error, so as to report all missing ops together, and before anything else.
         for node in layout.needed:
-            if node.name in operations:
-                continue
-            if not is_supported(node.op, self._graph.functions):
+            ports = layout.used_ports(node.name) if _is_pruned_by_output(node) else None
+            key = node.name if ports is None else (node.name, ports)
+            if key in bound:
+                operations[node.name] = bound[key]
+            elif not is_supported(node.op, self._graph.functions):
                 self._missing.setdefault(node.op, scope + node.name)
                 complete = False
             elif failure is None:
                 try:
-                    operations[node.name] = self._bind(node, scope + node.name)
+                    operations[node.name] = bound[key] = self._bind(node, scope + node.name, ports)
                 except Unimplemented:
                     complete = False
-                except Error as error:
+                except KERNEL_ERRORS as error:
                     failure = blame(error, scope + node.name, node.op)
         if not complete:
             raise Unimplemented
         if failure is not None:
             raise failure
-        return layout.program(operations, len(self._callers), self._max_depth)
+        return layout.program(operations, self._max_depth)
 
-    def _bind(self, node: Node, name: str) -> Operation:
+    def _bind(self, node: Node, name: str, ports: tuple[int, ...] | None) -> Operation:
         attributes, op, input_count = node.proto().attr, node.op, len(node.inputs)
         if contract := contract_of(op):
             self._named_nodes += "node_name" in contract.supplied
             return KernelCall(name, contract, attributes, input_count, self._graph)
-        if op not in KINDS:
-            function = self._function(graph_pb2.NameAttrList(name=op, attr=attributes), f"{name}/")
-            return calls.Call(name, op, function, input_count)
-        functions = functools.partial(self._functions, name, attributes)
-        if KINDS[op] is Kind.CALL:
-            return calls.Call(name, op, self._function(FUNCTION.read(attributes, "f"), f"{name}/"), input_count)
-        if KINDS[op] is Kind.WHILE:
-            condition, body = functions("cond", "body")
-            return calls.While(name, op, condition, body, input_count)
-        if op.endswith("If"):
-            return calls.Branch(name, op, functions("then_branch", "else_branch"), input_count)
+        kind = KINDS.get(op)
+        if kind is None or kind is Kind.CALL:
+            reference = FUNCTION.read(attributes, "f") if kind else graph_pb2.NameAttrList(name=op, attr=attributes)
+            return calls.Call(name, op, self._function(_Call(reference, f"{name}/")), input_count)
+        if kind is not Kind.WHILE and kind is not Kind.BRANCH:
+            return Routing(name, op, attributes)
         if op.endswith("Case"):
-            return calls.Branch(name, op, functions(), input_count)
-        return Routing(name, op, attributes)
+            references = {f"branch{index}": each for index, each in enumerate(FUNCTIONS.read(attributes, "branches"))}
+        else:
+            roles = ("cond", "body") if kind is Kind.WHILE else ("then_branch", "else_branch")
+            references = {role: FUNCTION.read(attributes, role) for role in roles}
+        functions = self._functions([_Call(each, f"{name}/{role}/", ports) for role, each in references.items()])
+        if kind is Kind.WHILE:
+            return calls.While(name, op, functions[0], functions[1], input_count)
+        return calls.Branch(name, op, functions, input_count, ports)
 
-    def _functions(self, caller: str, attributes: Attributes, *names: str) -> list[Function]:
-        """The functions in these attributes, or with none given, the branches of a Case."""
-        references = {name: FUNCTION.read(attributes, name) for name in names} or {
-            f"branch{index}": reference for index, reference in enumerate(FUNCTIONS.read(attributes, "branches"))
-        }
+    def _functions(self, sites: list[_Call]) -> list[Function]:
         functions = []
-        for role, reference in references.items():
+        for call in sites:
             with contextlib.suppress(Unimplemented):  # so that the others' missing ops are found too
-                functions.append(self._function(reference, f"{caller}/{role}/"))
-        if len(functions) < len(references):
+                functions.append(self._function(call))
+        if len(functions) < len(sites):
             raise Unimplemented
         return functions
 
-    def _function(self, reference: graph_pb2.NameAttrList, scope: str) -> Function:
-        name = reference.name
+    def _function(self, call: _Call) -> Function:
+        name = call.reference.name
         if name not in self._graph.functions:
             raise NotFound(f"function {quote(name)} is not in the graph's library", "UNKNOWN_FUNCTION")
         if name in self._callers:
             raise InvalidArgument(
                 f"function {quote(name)} is recursive, which is not supported; use a loop", "MALFORMED_GRAPH"
             )
-        key = reference.SerializeToString(deterministic=True)
-        function, height = self._shared_functions.get(key, (None, 1))
-        depth = len(self._callers)
-        if depth + height > self._max_depth:
+        if len(self._callers) >= self._max_depth:
             raise too_deep(self._max_depth)
+        key = call.reference.SerializeToString(deterministic=True), call.ports
+        function = self._shared_functions.get(key)
         if function is None:
-            named_before, deepest_before, self._deepest = self._named_nodes, self._deepest, depth + 1
-            function = self._instantiate(reference, scope)
-            height, self._deepest = self._deepest - depth, deepest_before
+            named_before = self._named_nodes
+            function = self._instantiate(call)
             if self._named_nodes == named_before:
-                self._shared_functions[key] = function, height
-        self._deepest = max(self._deepest, depth + height)
+                self._shared_functions[key] = function
         return function
 
-    def _instantiate(self, reference: graph_pb2.NameAttrList, scope: str) -> Function:
-        body = Body(reference.name, self._graph.functions, reference.attr)
-        self._body_nodes += len(body.nodes)
-        if self._body_nodes > self._limits.max_graph_nodes:
+    def _instantiate(self, call: _Call) -> Function:
+        name = call.reference.name
+        body = Body(name, self._graph.functions, call.reference.attr)
+        self._room -= len(body.nodes)
+        if self._room < 0:
             raise ResourceExhausted(
-                f"the graph's function calls expand to over {self._limits.max_graph_nodes} nodes; make fewer calls, "
-                "or raise --max-graph-nodes",
+                f"the run's function calls expand to over {_EXPANSION_FACTOR} times the graph's nodes, since each call "
+                "of a function with state has a copy of its own; call it in a loop",
                 "GRAPH_LIMIT",
             )
-        self._graph.grow(sum(_BODY_NODE_BYTES + len(scope) + len(node.encoded) for node in body.nodes.values()))
-        effects = [node.name for node in body.nodes.values() if _has_effects(node.op)]
-        self._callers.append(reference.name)
+        self._graph.grow(sum(_BODY_NODE_BYTES + len(call.scope) + len(node.encoded) for node in body.nodes.values()))
+        if call.ports is None:
+            results = body.results
+            targets = body.targets + [node.name for node in body.nodes.values() if _has_effects(node.op)]
+        elif max(call.ports) < len(body.results):
+            results, targets = [body.results[port] for port in call.ports], []
+        else:
+            raise InvalidArgument(f"function {quote(name)} has no result {max(call.ports)}", "MALFORMED_GRAPH")
+        self._callers.append(name)
         try:
-            program = self._lay_out(Layout(body.nodes, body.arguments, body.results, body.targets + effects), scope)
+            program = self._lay_out(Layout(body.nodes, body.arguments, results, targets), call.scope, {})
         finally:
             self._callers.pop()
-        return Function(reference.name, program, body.argument_dtypes)
+        return Function(name, program, body.argument_dtypes)
+
+
+def _is_pruned_by_output(node: Node) -> bool:
+    """TensorFlow turns such a node into Switches and Merges, of which only those that are needed run."""
+    if KINDS.get(node.op) is not Kind.BRANCH:
+        return False
+    attributes = node.proto().attr
+    return "_lower_using_switch_merge" in attributes and attributes["_lower_using_switch_merge"].b
 
 
 def _has_effects(op: str) -> bool:

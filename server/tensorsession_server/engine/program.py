@@ -55,6 +55,8 @@ class Program:
     refs: set[int]
     # By the slot of each Enter's output, the frame that it leads into.
     entered_frames: dict[int, Frame]
+    # How deep its functions and loops go.
+    depth: int
     run_count: int = 0
     was_optimized: bool = False
     # What `optimized` made of it, before and after it joined the arithmetic.

@@ -43,7 +43,10 @@ def reserve(shape: Iterable[int], dtype: DType) -> None:
         raise InvalidArgument(f"the result would have {len(shape)} dimensions, and the most is {MAX_RANK}")
     if shape and min(shape) < 0:
         raise InvalidArgument(f"the result would have shape {tuple(shape)}, with a negative size")
-    size = math.prod(shape) * dtype.itemsize
+    count = math.prod(shape)
+    if count >= 2**63:
+        raise InvalidArgument(f"the result would have shape {tuple(shape)}, with more elements than an int64 can count")
+    size = count * dtype.itemsize
     if size >= LARGE_BYTES:
         if _worker.charge is None:
             raise TooLargeForLoop

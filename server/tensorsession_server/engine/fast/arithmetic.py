@@ -191,7 +191,8 @@ class _Writer:
             raise _Unsuitable
         try:
             dtype = ufunc.resolve_dtypes((*dtypes, None))[-1]
-            shape = np.broadcast_shapes(*{value.shape for value in inputs})
+            shapes = {value.shape for value in inputs if value.shape}
+            shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         except (TypeError, ValueError, RuntimeError):
             raise _Unsuitable from None
         size = math.prod(shape) * dtype.itemsize

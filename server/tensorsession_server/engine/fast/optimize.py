@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections import Counter
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,18 +23,20 @@ from tensorsession_server.engine.program import Function, Program, Step
 from tensorsession_server.engine.run import Run
 from tensorsession_server.kernels import work
 
-# Compiling holds up the event loop, for some tens of microseconds a step.
+# Optimizing and compiling hold up the event loop, for some tens of microseconds a step.
+_MAX_STEPS = 30_000
 _MAX_FUSED_STEPS = 500
 _MAX_VERSIONS = 8
 # In bytes gone through: the most for the event loop, and the most for a thread, which a cancellation cannot stop.
 _MAX_LOOP_WORK = 4 * work.LARGE_BYTES
 _MAX_POOL_WORK = 1024**3
 _BYTE = np.dtype("uint8")
+_type_of = attrgetter("dtype", "shape")
 
 
 def optimized(program: Program) -> Block | None:
     """None if only the dataflow executor can run it."""
-    if not program.was_optimized:
+    if not program.was_optimized and len(program.steps) <= _MAX_STEPS:
         program.was_optimized = True
         with contextlib.suppress(Irregular):
             program.plain = simplify(structure(program))
@@ -107,7 +110,7 @@ def _fuse_within(step: Step, refs: set[int]) -> Step:
 def _fused(
     group: list[Step], made: set[int], uses: Counter[int], constants: dict[int, Value], refs: set[int]
 ) -> list[Step]:
-    if len(group) < 2 and all(step.operation.kind is Kind.KERNEL for step in group):
+    if not group or (len(group) == 1 and group[0].operation.op in UNCHANGED and group[0].operation.kind is Kind.KERNEL):
         return group.copy()
     read = Counter(slot for step in group for slot in step.inputs)
     inputs = tuple(slot for slot in read if slot not in made and slot not in constants)
@@ -129,7 +132,7 @@ class _Fused(Operation):
         self._versions: dict[tuple[Any, ...], Compiled | None] = {}
 
     def start(self, run: Run, inputs: list[Value]) -> Started:
-        key = tuple([(array.dtype, array.shape) for array in inputs])
+        key = tuple(map(_type_of, inputs))
         compiled = self._versions.get(key)
         if compiled is None and key not in self._versions and len(self._versions) < _MAX_VERSIONS:
             compiled = self._versions[key] = compile_block(self._plain, inputs, _plain_block)
