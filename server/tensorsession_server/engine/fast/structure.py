@@ -103,11 +103,12 @@ class _LoopShape:
         _require(finals and all(step.inputs[0] in finals and not step.after for step in frame.exits))
 
         self._constants = [step.outputs[0] for step in frame.enters if _is_constant(step)]
-        # A control edge from one of these is as good as one from its value.
-        values = {step.done: step.outputs[0] for step in (*frame.enters, *self._merges)}
+        # The steps that the loop replaces are live if these values are, so control edges can leave from those.
+        values = {step.done: step.outputs[:1] for step in (*frame.enters, *self._merges)}
+        values.update({switch.done: switch.inputs for switch in self._switches.values()})
         taken = {*self._merges, *self._switches.values()}
         self._steps = [
-            replace(step, after=tuple(values.get(slot, slot) for slot in step.after))
+            replace(step, after=tuple(value for slot in step.after for value in values.get(slot, [slot])))
             for step in steps
             if step not in taken
         ]
