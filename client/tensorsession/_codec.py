@@ -16,6 +16,7 @@ from tensorsession.v1 import tensor_pb2 as pb
 MAX_RANK = 64  # NumPy's
 # From this size a tensor travels beside its message, where protobuf neither copies it nor holds the GIL for it.
 PAYLOAD_BYTES = 32 * 1024
+_MAX_INLINE_BYTES = 32 * 1024**2
 
 _BOOL = np.dtype(bool)
 # The typed field for each dtype, and the type that its values have.
@@ -64,20 +65,27 @@ def header(dtype: DType, shape: tuple[int, ...]) -> bytes:
     return proto.SerializeToString()
 
 
-def encode_tensor(array: Array, proto: pb.TensorProto, payloads: list[Array] | None = None) -> None:
-    """Fills `proto`. If there is a list of `payloads`, a large array joins it, uncopied, instead."""
+class Payloads(list[Array]):
+    """The tensors that travel beside one message, uncopied."""
+
+    inline_bytes = 0
+
+
+def encode_tensor(array: Array, proto: pb.TensorProto, payloads: Payloads | None = None) -> None:
+    """Fills `proto`. If there are `payloads`, a large array joins them instead."""
     proto.MergeFromString(header(array.dtype, array.shape))
-    if array.dtype.hasobject:
-        strings = array.ravel().tolist()
-        if payloads is None or sum(map(len, strings)) < PAYLOAD_BYTES:
-            proto.string_val.extend(strings)
+    strings = array.ravel().tolist() if array.dtype.hasobject else None
+    if payloads is not None:
+        size = array.nbytes if strings is None else sum(map(len, strings))
+        if size >= PAYLOAD_BYTES or (size and payloads.inline_bytes > _MAX_INLINE_BYTES):
+            proto.payload = len(payloads)
+            payloads.append(array if strings is None else np.frombuffer(join_strings(strings), np.uint8))
             return
-        array = np.frombuffer(join_strings(strings), np.uint8)
-    elif payloads is None or array.nbytes < PAYLOAD_BYTES:
+        payloads.inline_bytes += size
+    if strings is None:
         proto.tensor_content = array.tobytes()
-        return
-    proto.payload = len(payloads)
-    payloads.append(array)
+    else:
+        proto.string_val.extend(strings)
 
 
 def decode_tensor(
@@ -187,6 +195,8 @@ def _shaped(flat: Array, shape: tuple[int, ...]) -> Array:
 
 
 def varint(number: int) -> bytes:
+    if number < 0x80:
+        return bytes((number,))
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)

@@ -3,6 +3,10 @@
 import grpc
 import warnings
 
+from tensorsession.v1 import session_pb2 as tensorsession_dot_v1_dot_session__pb2
+from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging__map__pb2
+from tensorsession.v1 import stream_pb2 as tensorsession_dot_v1_dot_stream__pb2
+from tensorsession.v1 import tensor_array_pb2 as tensorsession_dot_v1_dot_tensor__array__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -22,3 +26,1546 @@ if _version_not_supported:
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
+
+
+class SessionServiceStub(object):
+    """Sessions, and the state that they share.
+
+    A call that names a session gets NOT_FOUND if it has ended. An error's details hold a `google.rpc.ErrorInfo`
+    whose `reason` is stable.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GetServerInfo = channel.unary_unary(
+                '/tensorsession.v1.SessionService/GetServerInfo',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.GetServerInfoRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.GetServerInfoResponse.FromString,
+                _registered_method=True)
+        self.CreateSession = channel.unary_unary(
+                '/tensorsession.v1.SessionService/CreateSession',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.CreateSessionRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.CreateSessionResponse.FromString,
+                _registered_method=True)
+        self.RenewSession = channel.unary_unary(
+                '/tensorsession.v1.SessionService/RenewSession',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.RenewSessionRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.RenewSessionResponse.FromString,
+                _registered_method=True)
+        self.CloseSession = channel.unary_unary(
+                '/tensorsession.v1.SessionService/CloseSession',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.CloseSessionRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.CloseSessionResponse.FromString,
+                _registered_method=True)
+        self.ExtendSession = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ExtendSession',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.ExtendSessionRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.ExtendSessionResponse.FromString,
+                _registered_method=True)
+        self.Run = channel.unary_unary(
+                '/tensorsession.v1.SessionService/Run',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.RunRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.RunResponse.FromString,
+                _registered_method=True)
+        self.PutTensor = channel.unary_unary(
+                '/tensorsession.v1.SessionService/PutTensor',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.PutTensorRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.PutTensorResponse.FromString,
+                _registered_method=True)
+        self.GetTensor = channel.unary_unary(
+                '/tensorsession.v1.SessionService/GetTensor',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.GetTensorRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.GetTensorResponse.FromString,
+                _registered_method=True)
+        self.DeleteSessionTensor = channel.unary_unary(
+                '/tensorsession.v1.SessionService/DeleteSessionTensor',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.DeleteSessionTensorRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.DeleteSessionTensorResponse.FromString,
+                _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/tensorsession.v1.SessionService/GetStats',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.GetStatsResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayCreate = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayCreate',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayWrite = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayWrite',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayWriteRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayWriteResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayRead = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayRead',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayReadRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayReadResponse.FromString,
+                _registered_method=True)
+        self.TensorArraySize = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArraySize',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySizeRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySizeResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayStack = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayStack',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayStackRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayStackResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayGather = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayGather',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGatherRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGatherResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayScatter = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayScatter',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayScatterRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayScatterResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayConcat = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayConcat',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayConcatRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayConcatResponse.FromString,
+                _registered_method=True)
+        self.TensorArraySplit = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArraySplit',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySplitRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySplitResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayGradient = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayGradient',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGradientRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGradientResponse.FromString,
+                _registered_method=True)
+        self.TensorArrayClose = channel.unary_unary(
+                '/tensorsession.v1.SessionService/TensorArrayClose',
+                request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCloseRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCloseResponse.FromString,
+                _registered_method=True)
+        self.MapPut = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapPut',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutResponse.FromString,
+                _registered_method=True)
+        self.MapPutMany = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapPutMany',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutManyRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutManyResponse.FromString,
+                _registered_method=True)
+        self.MapPeek = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapPeek',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekResponse.FromString,
+                _registered_method=True)
+        self.MapPop = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapPop',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopResponse.FromString,
+                _registered_method=True)
+        self.MapPopMany = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapPopMany',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopManyRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopManyResponse.FromString,
+                _registered_method=True)
+        self.MapTake = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapTake',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapTakeRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapTakeResponse.FromString,
+                _registered_method=True)
+        self.MapCommit = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapCommit',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCommitRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCommitResponse.FromString,
+                _registered_method=True)
+        self.MapGiveBack = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapGiveBack',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackResponse.FromString,
+                _registered_method=True)
+        self.MapStats = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapStats',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapStatsRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapStatsResponse.FromString,
+                _registered_method=True)
+        self.MapClear = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapClear',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapClearRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapClearResponse.FromString,
+                _registered_method=True)
+        self.MapClose = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapClose',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCloseRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCloseResponse.FromString,
+                _registered_method=True)
+        self.MapDelete = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapDelete',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteResponse.FromString,
+                _registered_method=True)
+        self.Stream = channel.stream_stream(
+                '/tensorsession.v1.SessionService/Stream',
+                request_serializer=tensorsession_dot_v1_dot_stream__pb2.StreamRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_stream__pb2.StreamResponse.FromString,
+                _registered_method=True)
+
+
+class SessionServiceServicer(object):
+    """Sessions, and the state that they share.
+
+    A call that names a session gets NOT_FOUND if it has ended. An error's details hold a `google.rpc.ErrorInfo`
+    whose `reason` is stable.
+    """
+
+    def GetServerInfo(self, request, context):
+        """Says which server this is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateSession(self, request, context):
+        """Starts a session. INVALID_ARGUMENT: the graph is invalid. RESOURCE_EXHAUSTED: too many sessions.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewSession(self, request, context):
+        """Keeps a session alive, as any call that names it does. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CloseSession(self, request, context):
+        """Ends a session: frees what it holds, cancels its calls and gives back what it took. Shared state stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExtendSession(self, request, context):
+        """Adds nodes, all or none. INVALID_ARGUMENT: a duplicate name, a dangling input, or a cycle outside a loop.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Run(self, request, context):
+        """Runs part of the graph. A run that fails keeps the effects of the stateful ops that ran, but makes no handle.
+        NOT_FOUND: no such node. UNIMPLEMENTED: it needs ops that the server lacks, and nothing ran.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutTensor(self, request, context):
+        """Stores a tensor, and gives its handle.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTensor(self, request, context):
+        """Reads a stored tensor, or a slice of it. INVALID_ARGUMENT: the handle names nothing. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSessionTensor(self, request, context):
+        """Frees a stored tensor. A run that has it already finishes. INVALID_ARGUMENT: the handle names nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStats(self, request, context):
+        """Says what is held. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayCreate(self, request, context):
+        """Makes a TensorArray. The calls below get INVALID_ARGUMENT once it is closed, and change nothing if they fail.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayWrite(self, request, context):
+        """Writes an element. INVALID_ARGUMENT: it is written already, or the dtype or shape is wrong.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayRead(self, request, context):
+        """Reads an element.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArraySize(self, request, context):
+        """Counts the elements. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayStack(self, request, context):
+        """Reads all the elements, which must have one shape.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayGather(self, request, context):
+        """Reads some elements, which must have one shape.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayScatter(self, request, context):
+        """Writes several elements.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayConcat(self, request, context):
+        """Reads all the elements, which may differ in their first dimension.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArraySplit(self, request, context):
+        """Writes all the elements.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayGradient(self, request, context):
+        """Gives an array's gradient array. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TensorArrayClose(self, request, context):
+        """Frees an array or a gradient array, even while a run uses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapPut(self, request, context):
+        """Stages an item, waiting while the map is full. A wait that times out, with DEADLINE_EXCEEDED, changes nothing,
+        here and below. ALREADY_EXISTS: the key is there. RESOURCE_EXHAUSTED: the item can never fit.
+        FAILED_PRECONDITION: the map is closed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapPutMany(self, request, context):
+        """Stages several items, waiting until there is room for all. Fails as MapPut does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapPeek(self, request, context):
+        """Reads an item, waiting until its key is complete. OUT_OF_RANGE: the map is closed and lacks the key. Safe to
+        retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapPop(self, request, context):
+        """Removes an item, waiting for one. OUT_OF_RANGE: the map is closed and has none to give.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapPopMany(self, request, context):
+        """Removes several items, waiting until there are enough. INVALID_ARGUMENT or RESOURCE_EXHAUSTED: the map's limits
+        do not admit that many.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapTake(self, request, context):
+        """As MapPopMany, but the items go back to the map unless they are committed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapCommit(self, request, context):
+        """Ends a take, and removes its items. ABORTED: they have gone back already, and someone else may have them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapGiveBack(self, request, context):
+        """Ends a take, and returns its items. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapStats(self, request, context):
+        """Gives a map's size, incomplete size and settings. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapClear(self, request, context):
+        """Drops every item, incomplete and taken ones too. Blocked puts go in, blocked pops wait on, and a closed map
+        opens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapClose(self, request, context):
+        """Makes a map refuse puts, blocked ones too. Consumers get what is left, then OUT_OF_RANGE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapDelete(self, request, context):
+        """Removes a map. Its blocked calls get ABORTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stream(self, request_iterator, context):
+        """Carries any of the calls above, many at a time, with less delay, and with tensors of any size.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_SessionServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GetServerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetServerInfo,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.GetServerInfoRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'CreateSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSession,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.CreateSessionRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.CreateSessionResponse.SerializeToString,
+            ),
+            'RenewSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewSession,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.RenewSessionRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.RenewSessionResponse.SerializeToString,
+            ),
+            'CloseSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CloseSession,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.CloseSessionRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.CloseSessionResponse.SerializeToString,
+            ),
+            'ExtendSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExtendSession,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.ExtendSessionRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.ExtendSessionResponse.SerializeToString,
+            ),
+            'Run': grpc.unary_unary_rpc_method_handler(
+                    servicer.Run,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.RunRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.RunResponse.SerializeToString,
+            ),
+            'PutTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutTensor,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.PutTensorRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.PutTensorResponse.SerializeToString,
+            ),
+            'GetTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTensor,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.GetTensorRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.GetTensorResponse.SerializeToString,
+            ),
+            'DeleteSessionTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSessionTensor,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.DeleteSessionTensorRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.DeleteSessionTensorResponse.SerializeToString,
+            ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.GetStatsRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'TensorArrayCreate': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayCreate,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateResponse.SerializeToString,
+            ),
+            'TensorArrayWrite': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayWrite,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayWriteRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayWriteResponse.SerializeToString,
+            ),
+            'TensorArrayRead': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayRead,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayReadRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayReadResponse.SerializeToString,
+            ),
+            'TensorArraySize': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArraySize,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySizeRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySizeResponse.SerializeToString,
+            ),
+            'TensorArrayStack': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayStack,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayStackRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayStackResponse.SerializeToString,
+            ),
+            'TensorArrayGather': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayGather,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGatherRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGatherResponse.SerializeToString,
+            ),
+            'TensorArrayScatter': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayScatter,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayScatterRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayScatterResponse.SerializeToString,
+            ),
+            'TensorArrayConcat': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayConcat,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayConcatRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayConcatResponse.SerializeToString,
+            ),
+            'TensorArraySplit': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArraySplit,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySplitRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySplitResponse.SerializeToString,
+            ),
+            'TensorArrayGradient': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayGradient,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGradientRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGradientResponse.SerializeToString,
+            ),
+            'TensorArrayClose': grpc.unary_unary_rpc_method_handler(
+                    servicer.TensorArrayClose,
+                    request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCloseRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCloseResponse.SerializeToString,
+            ),
+            'MapPut': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapPut,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutResponse.SerializeToString,
+            ),
+            'MapPutMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapPutMany,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutManyRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPutManyResponse.SerializeToString,
+            ),
+            'MapPeek': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapPeek,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekResponse.SerializeToString,
+            ),
+            'MapPop': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapPop,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopResponse.SerializeToString,
+            ),
+            'MapPopMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapPopMany,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopManyRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopManyResponse.SerializeToString,
+            ),
+            'MapTake': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapTake,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapTakeRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapTakeResponse.SerializeToString,
+            ),
+            'MapCommit': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapCommit,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCommitRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCommitResponse.SerializeToString,
+            ),
+            'MapGiveBack': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapGiveBack,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackResponse.SerializeToString,
+            ),
+            'MapStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapStats,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapStatsRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapStatsResponse.SerializeToString,
+            ),
+            'MapClear': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapClear,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapClearRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapClearResponse.SerializeToString,
+            ),
+            'MapClose': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapClose,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCloseRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapCloseResponse.SerializeToString,
+            ),
+            'MapDelete': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapDelete,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteResponse.SerializeToString,
+            ),
+            'Stream': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=tensorsession_dot_v1_dot_stream__pb2.StreamRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_stream__pb2.StreamResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'tensorsession.v1.SessionService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('tensorsession.v1.SessionService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class SessionService(object):
+    """Sessions, and the state that they share.
+
+    A call that names a session gets NOT_FOUND if it has ended. An error's details hold a `google.rpc.ErrorInfo`
+    whose `reason` is stable.
+    """
+
+    @staticmethod
+    def GetServerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/GetServerInfo',
+            tensorsession_dot_v1_dot_session__pb2.GetServerInfoRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.GetServerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/CreateSession',
+            tensorsession_dot_v1_dot_session__pb2.CreateSessionRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.CreateSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/RenewSession',
+            tensorsession_dot_v1_dot_session__pb2.RenewSessionRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.RenewSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloseSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/CloseSession',
+            tensorsession_dot_v1_dot_session__pb2.CloseSessionRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.CloseSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExtendSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ExtendSession',
+            tensorsession_dot_v1_dot_session__pb2.ExtendSessionRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.ExtendSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Run(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/Run',
+            tensorsession_dot_v1_dot_session__pb2.RunRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.RunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/PutTensor',
+            tensorsession_dot_v1_dot_session__pb2.PutTensorRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.PutTensorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/GetTensor',
+            tensorsession_dot_v1_dot_session__pb2.GetTensorRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.GetTensorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSessionTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/DeleteSessionTensor',
+            tensorsession_dot_v1_dot_session__pb2.DeleteSessionTensorRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.DeleteSessionTensorResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/GetStats',
+            tensorsession_dot_v1_dot_session__pb2.GetStatsRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayCreate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayCreate',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayWrite(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayWrite',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayWriteRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayWriteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayRead(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayRead',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayReadRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayReadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArraySize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArraySize',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySizeRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayStack(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayStack',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayStackRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayStackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayGather(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayGather',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGatherRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGatherResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayScatter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayScatter',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayScatterRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayScatterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayConcat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayConcat',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayConcatRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayConcatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArraySplit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArraySplit',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySplitRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArraySplitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayGradient(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayGradient',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGradientRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayGradientResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TensorArrayClose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/TensorArrayClose',
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCloseRequest.SerializeToString,
+            tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCloseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapPut(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapPut',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPutRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapPutMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapPutMany',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPutManyRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPutManyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapPeek(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapPeek',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPeekRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPeekResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapPop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapPop',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPopRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPopResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapPopMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapPopMany',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPopManyRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPopManyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapTake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapTake',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapTakeRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapTakeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapCommit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapCommit',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapCommitRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapCommitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapGiveBack(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapGiveBack',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapStats',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapStatsRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapClear(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapClear',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapClearRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapClearResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapClose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapClose',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapCloseRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapCloseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapDelete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapDelete',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tensorsession.v1.SessionService/Stream',
+            tensorsession_dot_v1_dot_stream__pb2.StreamRequest.SerializeToString,
+            tensorsession_dot_v1_dot_stream__pb2.StreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

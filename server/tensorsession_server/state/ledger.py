@@ -37,6 +37,10 @@ class Account:
         self._parent_table = parent if len(self._chain) > 2 else None
         self._buffers: dict[int, list[Any]] = {}  # by id: [names, bytes, bytes with overhead, the buffer]
 
+    @property
+    def tightest_limit(self) -> int:
+        return min((account.limit for account in self._limited), default=0)
+
     def available(self) -> int:
         """How much more would fit. Safe to read from any thread."""
         return min((account.limit - account.used for account in self._limited), default=1 << 62)

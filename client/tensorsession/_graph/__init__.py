@@ -1,0 +1,1 @@
+"""Expressions, and how they become a session's nodes."""

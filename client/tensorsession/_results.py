@@ -1,0 +1,136 @@
+"""What calls return. Later releases may add fields."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from tensorsession.errors import InvalidArgument
+from tensorsession.v1 import run_metadata_pb2
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RunResult:
+    """`outputs` has an array for each fetch, in order, or a `Handle` for one marked by `ts.keep`. `metadata` is for
+    `RunMetadata.parse`, and is empty unless the run was traced."""
+
+    outputs: list[Any]
+    metadata: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeStats:
+    """One execution of a node. `held_bytes` is what the session held when it ended."""
+
+    name: str
+    op: str
+    start_ns: int
+    duration_ns: int
+    output_bytes: tuple[int, ...]
+    held_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunMetadata:
+    """The trace of a run: its nodes, in the order in which they ended."""
+
+    nodes: tuple[NodeStats, ...]
+
+    @classmethod
+    def parse(cls, metadata: bytes) -> RunMetadata:
+        try:
+            proto = run_metadata_pb2.RunMetadata.FromString(metadata)
+        except (DecodeError, TypeError):
+            raise InvalidArgument("this is not a serialized RunMetadata; pass result.metadata") from None
+        return cls(nodes=tuple(_node(node) for device in proto.step_stats.dev_stats for node in device.node_stats))
+
+    def timeline(self) -> str:
+        """The trace as JSON in the Trace Event format, which Perfetto opens."""
+        origin = min((node.start_ns for node in self.nodes), default=0)
+        events: list[dict[str, Any]] = []
+        track_ends: list[int] = []  # nodes that overlap go on different tracks
+        for node in sorted(self.nodes, key=lambda node: node.start_ns):
+            start, end = node.start_ns - origin, node.start_ns - origin + node.duration_ns
+            track = next((track for track, busy in enumerate(track_ends) if busy <= start), len(track_ends))
+            track_ends[track : track + 1] = [end]
+            details = {"op": node.op, "output_bytes": node.output_bytes}
+            span = {"ts": start / 1000, "dur": node.duration_ns / 1000, "pid": 1, "tid": track + 1}
+            events.append({"ph": "X", "name": node.name, "cat": node.op, **span, "args": details})
+            events.append({"ph": "C", "name": "held", "ts": end / 1000, "pid": 1, "args": {"bytes": node.held_bytes}})
+        return json.dumps({"traceEvents": events})
+
+
+def _node(proto: run_metadata_pb2.NodeExecStats) -> NodeStats:
+    return NodeStats(
+        name=proto.node_name,
+        op=proto.timeline_label.partition(" = ")[2].partition("(")[0],
+        start_ns=proto.all_start_nanos or 1000 * proto.all_start_micros,
+        duration_ns=proto.all_end_rel_nanos or 1000 * proto.all_end_rel_micros,
+        output_bytes=tuple(output.tensor_description.allocation_description.requested_bytes for output in proto.output),
+        held_bytes=proto.held_bytes,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapStats:
+    """The state of a staging map. A limit is None while nobody has stated it, and 0 if it is unbounded."""
+
+    container: str
+    shared_name: str
+    capacity: int | None
+    memory_limit: int | None
+    ordered: bool
+    closed: bool
+    size: int
+    incomplete_size: int
+    taken: int
+    held_bytes: int
+    waiting_producers: int
+    waiting_consumers: int
+    total_put: int
+    total_popped: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapClearResult:
+    """Whether there was such a map, and what it dropped."""
+
+    found: bool
+    dropped_items: int
+    dropped_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What the server holds for this tenant, and then for this session.
+
+    `held_bytes` is the tensors in all state, each counted once. `used_bytes`, which `memory_limit` bounds, adds kept
+    replies, graphs, transfers, runs in progress and bookkeeping.
+    """
+
+    held_bytes: int
+    kept_reply_bytes: int
+    used_bytes: int
+    memory_limit: int
+    sessions: int
+    waiters: int
+    maps: tuple[MapStats, ...]
+    session_held_bytes: int
+    handles: int
+    tensor_arrays: int
+    graph_nodes: int
+
+
+def from_fields(kind: Any, proto: Any, **others: object) -> Any:
+    """A result whose fields, but for `others`, are those of `proto`. One that is absent there is None."""
+    fields = proto.DESCRIPTOR.fields_by_name
+    return kind(
+        **others,
+        **{
+            name: None if fields[name].has_presence and not proto.HasField(name) else getattr(proto, name)
+            for name in kind.__dataclass_fields__.keys() - others.keys()
+        },
+    )

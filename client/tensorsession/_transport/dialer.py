@@ -1,0 +1,80 @@
+"""Finds the best link to a server."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Literal, TypeAlias, get_args
+
+import grpc
+
+from tensorsession._address import Address
+from tensorsession._transport.grpc_links import Metadata, StreamLink, UnaryLink, broken_by
+from tensorsession._transport.lane_link import LaneLink
+from tensorsession._transport.link import Deliver, Link, LinkBroken
+from tensorsession._wire import memory
+from tensorsession._wire.lane import Offer
+from tensorsession._wire.methods import SERVICE
+from tensorsession.errors import FailedPrecondition, InvalidArgument, Unavailable, Unimplemented
+from tensorsession.v1.session_pb2 import GetServerInfoRequest, GetServerInfoResponse
+
+Transport: TypeAlias = Literal["auto", "local", "stream", "unary"]
+
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # A connection of its own, which starts with no back-off and shares no flow control.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    # Finds a dead server within a minute, even during a blocked call.
+    ("grpc.keepalive_time_ms", 15_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Dialer:
+    def __init__(self, address: Address, transport: Transport) -> None:
+        if transport not in get_args(Transport):
+            raise InvalidArgument(f"transport must be one of {get_args(Transport)}, not {transport!r}")
+        self.address = address
+        self._transport = transport
+        self._metadata: Metadata = ()
+        self._offer: Offer | None = None
+
+    def dial(self, client: str, deliver: Deliver, timeout: float) -> Link:
+        """One attempt. Raises LinkBroken."""
+        if self._offer is not None:  # it lasts as long as the server does, and needs no gRPC, which a fork may lack
+            with contextlib.suppress(LinkBroken):
+                return LaneLink(self._offer, client, deliver, timeout)
+            self._offer = None
+        channel = self._open_channel()
+        try:
+            offer = self._ask_for_lane(channel, timeout)
+            if offer is not None:
+                with contextlib.suppress(LinkBroken):
+                    link = LaneLink(offer, client, deliver, timeout)
+                    self._offer = offer
+                    channel.close()
+                    return link
+            if self._transport == "local":
+                message = f"the server at {self.address} has no local lane that this process can reach"
+                raise LinkBroken(message, FailedPrecondition(f"{message}; use transport='auto'", "NO_LOCAL_LANE"))
+            return (UnaryLink if self._transport == "unary" else StreamLink)(channel, self._metadata, client, deliver)
+        except BaseException:
+            channel.close()
+            raise
+
+    def _open_channel(self) -> grpc.Channel:
+        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not self.address.is_loopback))]
+        return grpc.insecure_channel(f"dns:///{self.address}", options)
+
+    def _ask_for_lane(self, channel: grpc.Channel, timeout: float) -> Offer | None:
+        request = GetServerInfoRequest(local_lane=memory.HAS_FILES and self._transport in ("auto", "local"))
+        ask: Any = channel.unary_unary(f"/{SERVICE}/GetServerInfo", None, GetServerInfoResponse.FromString)
+        try:
+            return Offer.decode(ask(request.SerializeToString(), timeout=timeout, metadata=self._metadata).local_lane)
+        except grpc.RpcError as failure:
+            broken = broken_by(failure)
+        if isinstance(broken.refusal, Unimplemented):
+            broken.refusal = Unavailable(f"the gRPC server at {self.address} is not a tensorsession server")
+        raise broken

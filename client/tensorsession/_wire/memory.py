@@ -1,0 +1,196 @@
+"""Memory for large tensors: plain mappings, and the sealed memory files that the local lane passes.
+
+Python's `mmap` keeps a descriptor for each mapping and cannot remap in place, so this calls libc.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import queue
+import resource
+import sys
+import threading
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+
+from tensorsession._dtypes import Array
+from tensorsession.errors import InvalidArgument
+
+if sys.platform == "linux":
+    import fcntl
+
+HAS_FILES = sys.platform == "linux" and hasattr(os, "memfd_create")
+# Below this, copying through the socket is quicker than filling and mapping new pages.
+FILE_BYTES = 4 * 1024**2
+# Giving this much back to the system takes milliseconds, so a thread does it.
+_SLOW_TO_FREE_BYTES = 32 * 1024**2
+_MAX_FILE_MAPPINGS = 30_000  # Linux allows a process 65,530 mappings by default
+_MAP_FIXED = 0x10
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+_live: set[int] = set()  # the addresses of file mappings
+_descriptors: set[int] = set()  # those that mappings keep open
+_to_free: queue.SimpleQueue[tuple[int, int, int]] | None = None
+
+
+def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == ctypes.c_void_p(-1).value:
+        raise MemoryError(f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
+    return mapped
+
+
+def _free(address: int, size: int, descriptor: int) -> None:
+    _live.discard(address)
+    _descriptors.discard(descriptor)
+    _libc.munmap(address, size)
+    if descriptor >= 0:
+        os.close(descriptor)
+
+
+def free_in_background() -> None:
+    """From now on, a thread unmaps large tensors. For the server, whose event loop must not stall."""
+    global _to_free
+    pending = _to_free = queue.SimpleQueue()
+
+    def work() -> None:
+        while True:
+            _free(*pending.get())
+
+    threading.Thread(target=work, name="unmap", daemon=True).start()
+
+
+class Mapping:
+    """Mapped memory, which lives as long as any array that views it."""
+
+    def __init__(self, address: int, size: int, *, writable: bool, descriptor: int = -1, sealed: bool = False) -> None:
+        self.address = address
+        self.size = size
+        self.descriptor = descriptor
+        # Whether the file is sealed, and is sure to hold what the mapping shows.
+        self.sealed = sealed
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, not writable)}
+        if descriptor >= 0:
+            _descriptors.add(descriptor)
+
+    def __del__(self, finalizing: object = sys.is_finalizing) -> None:
+        if finalizing():  # type: ignore[operator]
+            return
+        if _to_free is not None and self.size >= _SLOW_TO_FREE_BYTES:
+            _to_free.put((self.address, self.size, self.descriptor))
+        else:
+            _free(self.address, self.size, self.descriptor)
+
+
+def allocate(size: int) -> Array:
+    """Bytes to be filled. Pages are taken as they are written."""
+    if size < _SLOW_TO_FREE_BYTES:
+        return np.empty(size, np.uint8)
+    address = _map(None, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
+    return np.asarray(Mapping(address, size, writable=True))
+
+
+def _new_file() -> int:
+    return os.memfd_create("tensorsession", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+
+
+def _seals() -> int:
+    return fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+
+
+def _may_keep_descriptor() -> bool:
+    return len(_descriptors) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+
+
+def write_file(pieces: Iterable[memoryview]) -> int:
+    """A new sealed file. The caller closes the descriptor."""
+    descriptor = _new_file()
+    try:
+        for piece in pieces:
+            while piece:
+                piece = piece[os.write(descriptor, piece) :]
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _seals())
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def allocate_shared(size: int) -> Array:
+    """Zeroed bytes in a file that `file_of` can seal. Plain memory if the tensor is small or files are short."""
+    if not HAS_FILES or size < FILE_BYTES or not _may_keep_descriptor():
+        return np.zeros(size, np.uint8)
+    descriptor = _new_file()
+    try:
+        os.ftruncate(descriptor, size)
+        address = _map(None, size, _READ_WRITE, mmap.MAP_SHARED, descriptor)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return np.asarray(Mapping(address, size, writable=True, descriptor=descriptor))
+
+
+_sealing = threading.Lock()
+
+
+def file_of(array: Array) -> int | None:
+    """A new descriptor of a sealed file that holds just `array`, if there is one without a copy."""
+    owner = array.base
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, Mapping) or owner.size != array.nbytes or not array.flags.c_contiguous:
+        return None
+    with _sealing:
+        if owner.descriptor < 0:
+            return None
+        if owner.sealed:
+            return os.dup(owner.descriptor)
+        # No writable shared mapping may exist at the seal. A private one at the same address keeps the views valid,
+        # but their later writes will not reach the file, so it serves this once.
+        _map(owner.address, owner.size, _READ_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, owner.descriptor)
+        descriptor, owner.descriptor = owner.descriptor, -1
+        _descriptors.discard(descriptor)
+    with contextlib.suppress(OSError):  # a forked child still maps it
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _seals())
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+@cache
+def _memory_file_device() -> int:
+    with open(_new_file(), "rb", buffering=0) as file:
+        return os.fstat(file.fileno()).st_dev
+
+
+def map_file(descriptor: int, size: int, *, writable: bool) -> Array:
+    """Maps a file that a peer sent, and takes over its descriptor. Writes go to private copies of the pages."""
+    try:
+        # The seals come first: only then is the size final. Reading past the end of a file would be a SIGBUS.
+        sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _seals() == _seals()
+        status = os.fstat(descriptor)
+        if not sealed or status.st_size != size or size < FILE_BYTES or status.st_dev != _memory_file_device():
+            raise OSError
+        address = _map(None, size, _READ_WRITE if writable else mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor)
+    except (OSError, MemoryError):
+        os.close(descriptor)
+        raise InvalidArgument(f"a payload's file must be a sealed memory file of {size} bytes") from None
+    if writable or not _may_keep_descriptor():
+        os.close(descriptor)
+        descriptor = -1
+    _live.add(address)
+    array = np.asarray(Mapping(address, size, writable=writable, descriptor=descriptor, sealed=True))
+    return array.copy() if len(_live) > _MAX_FILE_MAPPINGS else array

@@ -1,0 +1,240 @@
+import datetime
+
+from google.protobuf import duration_pb2 as _duration_pb2
+from tensorsession.v1 import call_pb2 as _call_pb2
+from tensorsession.v1 import graph_pb2 as _graph_pb2
+from tensorsession.v1 import staging_map_pb2 as _staging_map_pb2
+from tensorsession.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetServerInfoRequest(_message.Message):
+    __slots__ = ("local_lane",)
+    LOCAL_LANE_FIELD_NUMBER: _ClassVar[int]
+    local_lane: bool
+    def __init__(self, local_lane: bool = ...) -> None: ...
+
+class GetServerInfoResponse(_message.Message):
+    __slots__ = ("version", "max_message_bytes", "local_lane", "epoch")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_LANE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    max_message_bytes: int
+    local_lane: bytes
+    epoch: int
+    def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class CreateSessionRequest(_message.Message):
+    __slots__ = ("graph", "lease", "renew_interval", "call_id")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    RENEW_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    graph: _graph_pb2.GraphDef
+    lease: _duration_pb2.Duration
+    renew_interval: _duration_pb2.Duration
+    call_id: _call_pb2.CallId
+    def __init__(self, graph: _Optional[_Union[_graph_pb2.GraphDef, _Mapping]] = ..., lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., renew_interval: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class CreateSessionResponse(_message.Message):
+    __slots__ = ("session_id", "lease", "epoch")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    lease: _duration_pb2.Duration
+    epoch: int
+    def __init__(self, session_id: _Optional[str] = ..., lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class RenewSessionRequest(_message.Message):
+    __slots__ = ("session_id", "release", "acknowledged")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    release: _containers.RepeatedScalarFieldContainer[str]
+    acknowledged: _containers.RepeatedCompositeFieldContainer[_call_pb2.CallId]
+    def __init__(self, session_id: _Optional[str] = ..., release: _Optional[_Iterable[str]] = ..., acknowledged: _Optional[_Iterable[_Union[_call_pb2.CallId, _Mapping]]] = ...) -> None: ...
+
+class RenewSessionResponse(_message.Message):
+    __slots__ = ("lease", "epoch")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    lease: _duration_pb2.Duration
+    epoch: int
+    def __init__(self, lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class CloseSessionRequest(_message.Message):
+    __slots__ = ("session_id", "call_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    call_id: _call_pb2.CallId
+    def __init__(self, session_id: _Optional[str] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class CloseSessionResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class ExtendSessionRequest(_message.Message):
+    __slots__ = ("session_id", "graph", "call_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    graph: _graph_pb2.GraphDef
+    call_id: _call_pb2.CallId
+    def __init__(self, session_id: _Optional[str] = ..., graph: _Optional[_Union[_graph_pb2.GraphDef, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class ExtendSessionResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("session_id", "feeds", "fetches", "targets", "keep", "trace", "graph", "timeout", "call_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    FEEDS_FIELD_NUMBER: _ClassVar[int]
+    FETCHES_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    feeds: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    fetches: _containers.RepeatedScalarFieldContainer[str]
+    targets: _containers.RepeatedScalarFieldContainer[str]
+    keep: _containers.RepeatedScalarFieldContainer[int]
+    trace: bool
+    graph: _graph_pb2.GraphDef
+    timeout: _duration_pb2.Duration
+    call_id: _call_pb2.CallId
+    def __init__(self, session_id: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., keep: _Optional[_Iterable[int]] = ..., trace: bool = ..., graph: _Optional[_Union[_graph_pb2.GraphDef, _Mapping]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class RunResponse(_message.Message):
+    __slots__ = ("outputs", "metadata", "epoch")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
+    metadata: bytes
+    epoch: int
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., metadata: _Optional[bytes] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class PutTensorRequest(_message.Message):
+    __slots__ = ("session_id", "tensor", "call_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    tensor: _tensor_pb2.TensorProto
+    call_id: _call_pb2.CallId
+    def __init__(self, session_id: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class PutTensorResponse(_message.Message):
+    __slots__ = ("handle", "epoch")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    handle: str
+    epoch: int
+    def __init__(self, handle: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class AxisSlice(_message.Message):
+    __slots__ = ("start", "stop", "step", "index")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    stop: int
+    step: int
+    index: int
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
+
+class GetTensorRequest(_message.Message):
+    __slots__ = ("session_id", "handle", "slices", "describe_only")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    handle: str
+    slices: _containers.RepeatedCompositeFieldContainer[AxisSlice]
+    describe_only: bool
+    def __init__(self, session_id: _Optional[str] = ..., handle: _Optional[str] = ..., slices: _Optional[_Iterable[_Union[AxisSlice, _Mapping]]] = ..., describe_only: bool = ...) -> None: ...
+
+class GetTensorResponse(_message.Message):
+    __slots__ = ("tensor", "epoch")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    tensor: _tensor_pb2.TensorProto
+    epoch: int
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class DeleteSessionTensorRequest(_message.Message):
+    __slots__ = ("session_id", "handle", "call_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    handle: str
+    call_id: _call_pb2.CallId
+    def __init__(self, session_id: _Optional[str] = ..., handle: _Optional[str] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class DeleteSessionTensorResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class GetStatsRequest(_message.Message):
+    __slots__ = ("session_id",)
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    def __init__(self, session_id: _Optional[str] = ...) -> None: ...
+
+class SessionStats(_message.Message):
+    __slots__ = ("held_bytes", "handles", "tensor_arrays", "graph_nodes")
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_NODES_FIELD_NUMBER: _ClassVar[int]
+    held_bytes: int
+    handles: int
+    tensor_arrays: int
+    graph_nodes: int
+    def __init__(self, held_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., tensor_arrays: _Optional[int] = ..., graph_nodes: _Optional[int] = ...) -> None: ...
+
+class GetStatsResponse(_message.Message):
+    __slots__ = ("held_bytes", "kept_reply_bytes", "used_bytes", "memory_limit", "sessions", "waiters", "maps", "session", "epoch")
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    WAITERS_FIELD_NUMBER: _ClassVar[int]
+    MAPS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    held_bytes: int
+    kept_reply_bytes: int
+    used_bytes: int
+    memory_limit: int
+    sessions: int
+    waiters: int
+    maps: _containers.RepeatedCompositeFieldContainer[_staging_map_pb2.MapStats]
+    session: SessionStats
+    epoch: int
+    def __init__(self, held_bytes: _Optional[int] = ..., kept_reply_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[int] = ..., waiters: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[_staging_map_pb2.MapStats, _Mapping]]] = ..., session: _Optional[_Union[SessionStats, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...

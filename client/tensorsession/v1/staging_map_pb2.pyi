@@ -1,0 +1,336 @@
+import datetime
+
+from google.protobuf import duration_pb2 as _duration_pb2
+from tensorsession.v1 import call_pb2 as _call_pb2
+from tensorsession.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ItemForm(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ITEM_FORM_UNSPECIFIED: _ClassVar[ItemForm]
+    ITEM_FORM_ARRAY: _ClassVar[ItemForm]
+    ITEM_FORM_TUPLE: _ClassVar[ItemForm]
+    ITEM_FORM_DICT: _ClassVar[ItemForm]
+ITEM_FORM_UNSPECIFIED: ItemForm
+ITEM_FORM_ARRAY: ItemForm
+ITEM_FORM_TUPLE: ItemForm
+ITEM_FORM_DICT: ItemForm
+
+class MapRef(_message.Message):
+    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ORDERED_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    shared_name: str
+    container: str
+    capacity: int
+    memory_limit: int
+    ordered: bool
+    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ...) -> None: ...
+
+class MapItem(_message.Message):
+    __slots__ = ("key", "fields", "form")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    fields: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    form: ItemForm
+    def __init__(self, key: _Optional[int] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ...) -> None: ...
+
+class MapItemStack(_message.Message):
+    __slots__ = ("keys", "fields", "form")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    fields: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    form: ItemForm
+    def __init__(self, keys: _Optional[_Iterable[int]] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ...) -> None: ...
+
+class MapStats(_message.Message):
+    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped")
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ORDERED_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_PRODUCERS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_CONSUMERS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_PUT_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_POPPED_FIELD_NUMBER: _ClassVar[int]
+    container: str
+    shared_name: str
+    capacity: int
+    memory_limit: int
+    ordered: bool
+    closed: bool
+    size: int
+    incomplete_size: int
+    taken: int
+    held_bytes: int
+    waiting_producers: int
+    waiting_consumers: int
+    total_put: int
+    total_popped: int
+    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ...) -> None: ...
+
+class MapPutRequest(_message.Message):
+    __slots__ = ("map", "item", "all_fields", "timeout", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    item: MapItem
+    all_fields: _containers.RepeatedScalarFieldContainer[str]
+    timeout: _duration_pb2.Duration
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., item: _Optional[_Union[MapItem, _Mapping]] = ..., all_fields: _Optional[_Iterable[str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapPutResponse(_message.Message):
+    __slots__ = ("key", "epoch")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    epoch: int
+    def __init__(self, key: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapPutManyRequest(_message.Message):
+    __slots__ = ("map", "items", "stack", "timeout", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    items: _containers.RepeatedCompositeFieldContainer[MapItem]
+    stack: MapItemStack
+    timeout: _duration_pb2.Duration
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapPutManyResponse(_message.Message):
+    __slots__ = ("keys", "epoch")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    epoch: int
+    def __init__(self, keys: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapPeekRequest(_message.Message):
+    __slots__ = ("map", "key", "timeout")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    key: int
+    timeout: _duration_pb2.Duration
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., key: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+
+class MapPeekResponse(_message.Message):
+    __slots__ = ("item", "epoch")
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    item: MapItem
+    epoch: int
+    def __init__(self, item: _Optional[_Union[MapItem, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapPopRequest(_message.Message):
+    __slots__ = ("map", "key", "max_reply_bytes", "timeout", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    key: int
+    max_reply_bytes: int
+    timeout: _duration_pb2.Duration
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., key: _Optional[int] = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapPopResponse(_message.Message):
+    __slots__ = ("item", "epoch")
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    item: MapItem
+    epoch: int
+    def __init__(self, item: _Optional[_Union[MapItem, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapPopManyRequest(_message.Message):
+    __slots__ = ("map", "count", "min_count", "accept_stack", "max_reply_bytes", "timeout", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_STACK_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    count: int
+    min_count: int
+    accept_stack: bool
+    max_reply_bytes: int
+    timeout: _duration_pb2.Duration
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapPopManyResponse(_message.Message):
+    __slots__ = ("items", "stack", "epoch")
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[MapItem]
+    stack: MapItemStack
+    epoch: int
+    def __init__(self, items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapTakeRequest(_message.Message):
+    __slots__ = ("map", "count", "min_count", "accept_stack", "give_back_after", "take_id", "client", "max_reply_bytes", "timeout", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_STACK_FIELD_NUMBER: _ClassVar[int]
+    GIVE_BACK_AFTER_FIELD_NUMBER: _ClassVar[int]
+    TAKE_ID_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    count: int
+    min_count: int
+    accept_stack: bool
+    give_back_after: _duration_pb2.Duration
+    take_id: str
+    client: str
+    max_reply_bytes: int
+    timeout: _duration_pb2.Duration
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., give_back_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., take_id: _Optional[str] = ..., client: _Optional[str] = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapTakeResponse(_message.Message):
+    __slots__ = ("items", "stack", "take_id", "epoch")
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    TAKE_ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[MapItem]
+    stack: MapItemStack
+    take_id: str
+    epoch: int
+    def __init__(self, items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., take_id: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapCommitRequest(_message.Message):
+    __slots__ = ("session_id", "take_id", "count", "call_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    TAKE_ID_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    take_id: str
+    count: int
+    call_id: _call_pb2.CallId
+    def __init__(self, session_id: _Optional[str] = ..., take_id: _Optional[str] = ..., count: _Optional[int] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapCommitResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class MapGiveBackRequest(_message.Message):
+    __slots__ = ("session_id", "take_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    TAKE_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    take_id: str
+    def __init__(self, session_id: _Optional[str] = ..., take_id: _Optional[str] = ...) -> None: ...
+
+class MapGiveBackResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class MapStatsRequest(_message.Message):
+    __slots__ = ("map",)
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ...) -> None: ...
+
+class MapStatsResponse(_message.Message):
+    __slots__ = ("stats", "epoch")
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    stats: MapStats
+    epoch: int
+    def __init__(self, stats: _Optional[_Union[MapStats, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapClearRequest(_message.Message):
+    __slots__ = ("map", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapClearResponse(_message.Message):
+    __slots__ = ("found", "dropped_items", "dropped_bytes", "epoch")
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    dropped_items: int
+    dropped_bytes: int
+    epoch: int
+    def __init__(self, found: bool = ..., dropped_items: _Optional[int] = ..., dropped_bytes: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapCloseRequest(_message.Message):
+    __slots__ = ("map", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapCloseResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class MapDeleteRequest(_message.Message):
+    __slots__ = ("map", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapDeleteResponse(_message.Message):
+    __slots__ = ("found", "epoch")
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    epoch: int
+    def __init__(self, found: bool = ..., epoch: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,3 @@
+from tensorsession_server.cli import main
+
+main(prog_name="tensorsession")

@@ -1,0 +1,34 @@
+"""The `tensorsession` command. Each subcommand imports its work when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from tensorsession_server.cli import demo, serve
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            error.ctx = None  # one line, without the usage
+            raise
+        except Exception as error:
+            errors = sys.modules.get("tensorsession.errors")
+            if errors is not None and isinstance(error, errors.Error):
+                raise click.ClickException(error.message) from None
+            raise
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="tensorsession", prog_name="tensorsession")
+def main() -> None:
+    """A server that holds tensors, TensorArrays and staging maps, and runs graphs next to them."""
+
+
+for _command in (serve.serve, serve.embedded, demo.demo):
+    main.add_command(_command)

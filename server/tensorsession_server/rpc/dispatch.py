@@ -1,0 +1,123 @@
+"""Runs a request's handler, whichever door it came by, and at most once if it has a call id."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias, TypeVar
+
+from tensorsession._wire.methods import Method
+from tensorsession.errors import Aborted, Cancelled, Error, Internal, ResourceExhausted
+from tensorsession_server import jobs
+from tensorsession_server.rpc.call import Call
+from tensorsession_server.sessions.replies import Caller, Reply, Running
+
+log = logging.getLogger(__name__)
+
+# Fills in the response, or raises. It returns a coroutine if it may have to wait.
+Handler: TypeAlias = Callable[[Call, Any, Any], Coroutine[Any, Any, None] | None]
+H = TypeVar("H", bound=Handler)
+
+_handlers: dict[type, Handler] = {}
+
+
+def handles(request_type: type) -> Callable[[H], H]:
+    def register(handler: H) -> H:
+        _handlers[request_type] = handler
+        return handler
+
+    return register
+
+
+def begin(method: Method, request: Any, call: Call) -> Reply | Error | Running:
+    """The outcome, if there is no wait for it. The caller of a `Running` call leaves it if it stops listening."""
+    caller, sequence = None, 0
+    if method.takes_call_id and request.HasField("call_id"):
+        call_id = request.call_id
+        sequence = call_id.sequence
+        try:
+            if call_id.retry_of_epoch not in (0, call.tenant.epoch):
+                raise Aborted(
+                    "the server restarted while this call was under way, so it may or may not have run; it was not "
+                    "run again",
+                    "SERVER_RESTARTED",
+                )
+            caller = call.tenant.replies.caller(call_id)
+        except Error as error:
+            return _detached(error)
+        earlier = caller.calls.get(sequence)
+        if isinstance(earlier, Running):
+            if not earlier.listeners:
+                return Running(jobs.start(_begin_after(earlier, method, request, call)))
+            earlier.listeners += 1
+        if earlier is not None:
+            return earlier
+    coroutine = _answer(method, request, call, caller, sequence)
+    try:
+        running = Running(jobs.Job(coroutine, coroutine.send(None)))
+    except StopIteration as finished:
+        return finished.value  # type: ignore[no-any-return]
+    if caller is not None:
+        caller.calls[sequence] = running
+    if call.session is not None:
+        call.session.track(running.job)
+    return running
+
+
+async def outcome_of(started: Reply | Error | Running) -> Reply | Error:
+    if not isinstance(started, Running):
+        return started
+    try:
+        return await asyncio.shield(started.job)
+    except asyncio.CancelledError:
+        started.leave()
+        raise
+
+
+async def _begin_after(cancelled: Running, method: Method, request: Any, call: Call) -> Reply | Error:
+    """A retry that finds its first attempt being cancelled waits to learn what came of it."""
+    try:
+        await asyncio.shield(cancelled.job)
+        return await outcome_of(begin(method, request, call))
+    except asyncio.CancelledError:
+        return Cancelled("the call was cancelled")
+
+
+async def _answer(method: Method, request: Any, call: Call, caller: Caller | None, sequence: int) -> Reply | Error:
+    outcome: Reply | Error
+    to_keep: Reply | Error | None
+    try:
+        response = method.response()
+        waiting = _handlers[method.request](call, request, response)
+        if waiting is not None:
+            await waiting
+        if method.tag:
+            response.epoch = call.tenant.epoch
+        outcome = to_keep = Reply(response.SerializeToString(), call.reply_payloads)
+    except Error as error:
+        outcome = to_keep = _detached(error)
+    except asyncio.CancelledError:
+        if call.session is not None and call.session.closed:
+            outcome = Cancelled("the session ended while this call was in progress", "SESSION_CLOSED")
+        else:
+            outcome = Cancelled("the call was cancelled")
+        message = "the connection broke while this call ran; some of it may have had effect, so it was not run again"
+        to_keep = None if call.atomic else Aborted(message, "CALL_INTERRUPTED")
+    except MemoryError:
+        outcome = to_keep = ResourceExhausted("the server's machine is out of memory; lower --max-memory")
+    except Exception:
+        log.exception("%s failed", method.name)
+        outcome = to_keep = Internal(f"{method.name} met a fault in the server; its log has the details")
+    if caller is not None:
+        if to_keep is None or call.repeatable:
+            caller.calls.pop(sequence, None)
+        else:
+            call.tenant.replies.keep(caller, sequence, to_keep)
+    return outcome
+
+
+def _detached(error: Error) -> Error:
+    """A copy with no traceback, whose frames would keep tensors alive."""
+    error.__traceback__ = None
+    return type(error)(error.message, error.reason)

@@ -1,0 +1,207 @@
+"""Staging maps."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any
+
+from tensorsession._text import format_bytes
+from tensorsession._wire.methods import MAX_MESSAGE_BYTES
+from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
+from tensorsession.v1 import staging_map_pb2 as pb
+from tensorsession_server.rpc.call import Call, seconds
+from tensorsession_server.rpc.dispatch import handles
+from tensorsession_server.rpc.handlers.map_codec import decode_item, decode_stack, encode_item, encode_items
+from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
+from tensorsession_server.sessions.session import Session
+from tensorsession_server.state.containers import DEFAULT_CONTAINER, Containers
+from tensorsession_server.state.map_items import Item
+from tensorsession_server.state.shared_maps import find_maps, open_map
+from tensorsession_server.state.staging_map import StagingMap
+
+_DEFAULT_MAX_REPLY_BYTES = 4 * 1024**2
+_EPOCH_AND_TAKE_ID_BYTES = 80
+
+
+def _containers(call: Call, ref: pb.MapRef) -> Containers:
+    session_id = ref.session_id
+    return call.use_session(session_id).state.containers if session_id else call.tenant.containers
+
+
+def _owner(call: Call, ref: pb.MapRef) -> Session:
+    if not ref.session_id:
+        raise InvalidArgument("map needs a shared_name, or a session_id for that session's private map")
+    if ref.container:
+        raise InvalidArgument("a private map has no container; give a shared_name too, or no container")
+    return call.use_session(ref.session_id)
+
+
+def _open(call: Call, ref: pb.MapRef) -> StagingMap:
+    stated = {field.name: value for field, value in ref.ListFields()}
+    ordered = stated.get("ordered")
+    if name := stated.get("shared_name"):
+        staging = open_map(_containers(call, ref), stated.get("container", ""), name, ordered)
+    else:
+        staging = _owner(call, ref).open_private_map()
+    staging.state_settings(stated.get("capacity"), stated.get("memory_limit"), ordered)
+    return staging
+
+
+def describe_map(staging: StagingMap, container: str, name: str, proto: pb.MapStats) -> None:
+    producers, consumers = staging.count_waiters()
+    described = pb.MapStats(
+        container=(container or DEFAULT_CONTAINER) if name else "",
+        shared_name=name,
+        capacity=staging.capacity,
+        memory_limit=staging.memory_limit,
+        ordered=bool(staging.ordered),
+        closed=staging.closed,
+        size=len(staging.ready),
+        incomplete_size=len(staging.incomplete),
+        taken=len(staging.claimed),
+        held_bytes=staging.nbytes,
+        waiting_producers=producers,
+        waiting_consumers=consumers,
+        total_put=staging.total_put,
+        total_popped=staging.total_popped,
+    )
+    proto.CopyFrom(described)
+
+
+def _hand_over(call: Call, staging: StagingMap, items: list[Item], request: Any, response: Any) -> None:
+    """Encodes claimed items, or gives them back if the caller could not receive them."""
+    unary = call.reply_payloads is None
+    limit = min(request.max_reply_bytes or _DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES) if unary else 0
+    try:
+        size = sum([item.nbytes for item in items]) if unary else 0
+        if size <= limit:
+            if isinstance(response, pb.MapPopResponse):
+                encode_item(call, items[0], response.item)
+            else:
+                encode_items(call, items, response, request.accept_stack)
+            size = response.ByteSize() + _EPOCH_AND_TAKE_ID_BYTES if unary else 0
+        if size > limit:
+            raise ResourceExhausted(
+                f"the reply would be {format_bytes(size)}, over the caller's limit of {format_bytes(limit)}, so "
+                f"{staging.label} keeps its items; raise max_reply_bytes and the channel's limit, or use Stream",
+                "MESSAGE_LIMIT",
+            )
+    except (Error, MemoryError):
+        staging.give_back(items)
+        raise
+
+
+async def _claim_many(staging: StagingMap, request: pb.MapPopManyRequest | pb.MapTakeRequest) -> list[Item]:
+    if not request.count or request.min_count > request.count:
+        raise InvalidArgument(f"count ({request.count}) must be 1 or more, and no less than min_count")
+    return await staging.claim(request.min_count or request.count, request.count, seconds(request))
+
+
+@handles(pb.MapPutRequest)
+async def put(call: Call, request: pb.MapPutRequest, response: pb.MapPutResponse) -> None:
+    ref = request.map
+    _containers(call, ref)  # the session first, for its handles; the map last, so that a bad item makes none
+    item, timeout = decode_item(call, request.item, request.all_fields), seconds(request)
+    await _open(call, ref).put([item], timeout)
+    response.key = item.key
+
+
+@handles(pb.MapPutManyRequest)
+async def put_many(call: Call, request: pb.MapPutManyRequest, response: pb.MapPutManyResponse) -> None:
+    _containers(call, request.map)
+    items, timeout = [decode_item(call, item) for item in request.items], seconds(request)
+    if request.HasField("stack"):
+        items += decode_stack(call, request.stack)
+    staging = _open(call, request.map)
+    if items:
+        await staging.put(items, timeout)
+    response.keys.extend([item.key for item in items])
+
+
+@handles(pb.MapPeekRequest)
+async def peek(call: Call, request: pb.MapPeekRequest, response: pb.MapPeekResponse) -> None:
+    if not request.HasField("key"):
+        raise InvalidArgument("a peek needs a key")
+    encode_item(call, await _open(call, request.map).peek(request.key, seconds(request)), response.item)
+
+
+@handles(pb.MapPopRequest)
+async def pop(call: Call, request: pb.MapPopRequest, response: pb.MapPopResponse) -> None:
+    staging, timeout = _open(call, request.map), seconds(request)
+    if request.HasField("key"):
+        items = [await staging.claim_key(request.key, timeout)]
+    else:
+        items = await staging.claim(1, 1, timeout)
+    _hand_over(call, staging, items, request, response)
+    staging.commit(items)
+
+
+@handles(pb.MapPopManyRequest)
+async def pop_many(call: Call, request: pb.MapPopManyRequest, response: pb.MapPopManyResponse) -> None:
+    staging = _open(call, request.map)
+    items = await _claim_many(staging, request)
+    _hand_over(call, staging, items, request, response)
+    staging.commit(items)
+
+
+@handles(pb.MapTakeRequest)
+async def take(call: Call, request: pb.MapTakeRequest, response: pb.MapTakeResponse) -> None:
+    session = call.use_session(request.map.session_id)
+    hold = seconds(request, "give_back_after")
+    peer = call.peer or call.tenant.peers.get(request.client)
+    if peer is None and request.client:
+        raise InvalidArgument("client names no open Stream")
+    if len(request.take_id) > MAX_NAME_LENGTH:
+        raise InvalidArgument(f"take_id has at most {MAX_NAME_LENGTH} bytes")
+    staging = _open(call, request.map)
+    items = await _claim_many(staging, request)
+    _hand_over(call, staging, items, request, response)
+    response.take_id = request.take_id or secrets.token_hex(16)
+    session.takes.add(response.take_id, staging, items, peer, hold)
+    call.repeatable = peer is not None  # a retry means that the connection broke, and gave the items back
+
+
+@handles(pb.MapCommitRequest)
+def commit(call: Call, request: pb.MapCommitRequest, response: pb.MapCommitResponse) -> None:
+    count = request.count if request.HasField("count") else None
+    call.use_session(request.session_id).takes.commit(request.take_id, count)
+
+
+@handles(pb.MapGiveBackRequest)
+def give_back(call: Call, request: pb.MapGiveBackRequest, response: pb.MapGiveBackResponse) -> None:
+    call.use_session(request.session_id).takes.give_back(request.take_id)
+
+
+@handles(pb.MapStatsRequest)
+def stats(call: Call, request: pb.MapStatsRequest, response: pb.MapStatsResponse) -> None:
+    describe_map(_open(call, request.map), request.map.container, request.map.shared_name, response.stats)
+
+
+@handles(pb.MapClearRequest)
+def clear(call: Call, request: pb.MapClearRequest, response: pb.MapClearResponse) -> None:
+    ref = request.map
+    if ref.shared_name:
+        maps = find_maps(_containers(call, ref), ref.container, ref.shared_name)
+    else:
+        maps = list(filter(None, [_owner(call, ref).private_map]))
+    response.found = bool(maps)
+    for staging in maps:
+        items, size = staging.clear()
+        response.dropped_items += items
+        response.dropped_bytes += size
+
+
+@handles(pb.MapCloseRequest)
+def close(call: Call, request: pb.MapCloseRequest, response: pb.MapCloseResponse) -> None:
+    _open(call, request.map).close()
+
+
+@handles(pb.MapDeleteRequest)
+def delete(call: Call, request: pb.MapDeleteRequest, response: pb.MapDeleteResponse) -> None:
+    ref = request.map
+    if not ref.shared_name:
+        response.found = _owner(call, ref).delete_private_map()
+        return
+    containers = _containers(call, ref)
+    for staging in find_maps(containers, ref.container, ref.shared_name):
+        response.found = containers.delete(type(staging), ref.container, ref.shared_name)

@@ -1,0 +1,41 @@
+"""All that one server holds."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable
+
+from tensorsession_server.limits import Limits, machine_memory
+from tensorsession_server.sessions.tenant import Tenant
+from tensorsession_server.state.ledger import Account
+
+DEFAULT_TENANT = "default"
+
+
+class Host:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.epoch = 1 + secrets.randbits(52)  # exact as a JavaScript number
+        self.account = Account("the server", limits.max_memory or machine_memory() * 7 // 10, "--max-memory")
+        self.account.reclaim = lambda size: _reclaim(self.account, self.tenants.values(), size)
+        self.tenants: dict[str, Tenant] = {}
+
+    def tenant(self, name: str) -> Tenant:
+        if name not in self.tenants:
+            tenant = self.tenants[name] = Tenant(name, self.epoch, self.limits, self.account)
+            tenant.account.reclaim = lambda size: _reclaim(tenant.account, [tenant], size)
+        return self.tenants[name]
+
+
+def _reclaim(account: Account, tenants: Iterable[Tenant], size: int) -> None:
+    """Frees `size` bytes if it can: abandoned sessions first, the longest silent first, and then kept replies."""
+    goal = account.used - size
+    abandoned = [(session, tenant) for tenant in tenants for session in tenant.abandoned_sessions()]
+    spare = sum(session.account.used for session, _ in abandoned) + sum(tenant.replies.nbytes for tenant in tenants)
+    if spare < size:  # the request is refused either way, so nobody need lose anything
+        return
+    for session, tenant in sorted(abandoned, key=lambda pair: pair[0].last_used):
+        if account.used > goal:
+            tenant.evict(session)
+    for tenant in sorted(tenants, key=lambda tenant: -tenant.replies.nbytes):
+        tenant.replies.shed(account.used - goal)

@@ -1,0 +1,89 @@
+"""The items that a session has taken from maps, and not yet committed."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorsession.errors import Aborted, InvalidArgument
+from tensorsession_server.state.map_items import Item
+from tensorsession_server.state.staging_map import StagingMap
+
+
+class Peer:
+    """A client's connection, for what must go when it does."""
+
+    def __init__(self, hang_up: Callable[[], None]) -> None:
+        self.hang_up = hang_up
+        self.ended = False
+        self.takes: dict[Take, None] = {}
+
+    def give_back_all(self) -> None:
+        self.ended = True
+        give_back(list(self.takes))
+
+
+@dataclass(eq=False, slots=True)
+class Take:
+    owner: dict[str, Take]
+    name: str
+    staging: StagingMap
+    items: list[Item]
+    peer: Peer | None
+    timer: asyncio.TimerHandle | None = None
+
+    def end(self) -> None:
+        del self.owner[self.name]
+        if self.peer is not None:
+            del self.peer.takes[self]
+        if self.timer is not None:
+            self.timer.cancel()
+
+
+def give_back(takes: list[Take]) -> None:
+    """Each map gets its items in one step, so that no waiter sees a later one before an earlier."""
+    by_map: dict[StagingMap, list[Item]] = {}
+    for take in takes:
+        take.end()
+        by_map.setdefault(take.staging, []).extend(take.items)
+    for staging, items in by_map.items():
+        staging.give_back(items)
+
+
+class Takes:
+    def __init__(self) -> None:
+        self._takes: dict[str, Take] = {}
+
+    def add(self, name: str, staging: StagingMap, items: list[Item], peer: Peer | None, hold: float | None) -> None:
+        self.give_back(name)
+        take = self._takes[name] = Take(self._takes, name, staging, items, peer)
+        if hold is not None:
+            take.timer = asyncio.get_running_loop().call_later(hold, self.give_back, name)
+        if peer is not None:
+            peer.takes[take] = None
+            if peer.ended:
+                peer.give_back_all()
+
+    def commit(self, name: str, count: int | None) -> None:
+        take = self._takes.get(name)
+        if take is None:
+            raise Aborted(
+                "the taken items went back to the map before this commit, because give_back_after passed or the "
+                "connection broke; another consumer may have them now",
+                "TAKE_ENDED",
+            )
+        if count is None:
+            count = len(take.items)
+        elif count > len(take.items):
+            raise InvalidArgument(f"count is {count}, but the take has {len(take.items)} items")
+        take.end()
+        take.staging.give_back(take.items[count:])
+        take.staging.commit(take.items[:count])
+
+    def give_back(self, name: str) -> None:
+        if name in self._takes:
+            give_back([self._takes[name]])
+
+    def give_back_all(self) -> None:
+        give_back(list(self._takes.values()))

@@ -1,0 +1,45 @@
+"""Real servers, in processes of their own."""
+
+import json
+import subprocess
+import sys
+import tempfile
+
+COMMAND = [sys.executable, "-m", "tensorsession_server"]
+
+
+class RunningServer:
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        command = [*COMMAND, "serve", "--json", "--listen", listen, *map(str, flags)]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env)
+        with self.process.stdout as output:
+            line = output.readline()
+        assert line, f"the server did not start: {self.log()}"
+        self.announcement = json.loads(line)
+        self.target = self.announcement["listening"]
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """Ends it as an operator would, and fails the test if it met a fault of its own on the way."""
+        if self._log.closed:
+            return
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.kill()
+        log = self.log()
+        self._log.close()
+        assert "Traceback" not in log, log
+
+
+def run_cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=100, **options)
