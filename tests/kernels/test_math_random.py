@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.graphs import const, graph, node, run_op
 
 import tensorsession as ts
+from support.graphs import const, graph, node, run_op
 from tensorsession import errors
 
 F32, I32, U64 = np.float32, np.int32, np.uint64
