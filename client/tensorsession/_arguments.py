@@ -30,7 +30,7 @@ def int32s(values: Iterable[int], name: str) -> list[int]:
     return [integer(value, name, -INT32_MAX - 1, INT32_MAX) for value in values]
 
 
-def byte_count(value: int | str, name: str) -> int:
+def byte_count(value: Any, name: str) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return integer(parse_bytes(value) if isinstance(value, str) else value, name, 0)

@@ -223,7 +223,8 @@ def inexact(x: object) -> object:
 
 
 def true_divide(x: object, y: object) -> Value:
-    return binary("RealDiv", *map(inexact, alike("RealDiv", map(inexact, (x, y)))))
+    left, right = alike("RealDiv", (inexact(x), inexact(y)))
+    return binary("RealDiv", inexact(left), inexact(right))
 
 
 def absolute(x: object) -> Value:
@@ -262,7 +263,7 @@ def _bitwise(name: str, x: object, y: object) -> Value:
 
 def _strided_slice(value: Value, index: tuple[object, ...]) -> Value:
     masks = dict.fromkeys(("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"), 0)
-    bounds: list[tuple[Any, Any, Any]] = []
+    bounds: list[tuple[Any, ...]] = []
     for position, part in enumerate(index):
         if part is None or part is Ellipsis:
             masks["new_axis_mask" if part is None else "ellipsis_mask"] |= 1 << position

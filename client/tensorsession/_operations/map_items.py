@@ -76,7 +76,7 @@ def write_item(key: int | None, item: object, proto: pb.MapItem, payloads: Paylo
 
 
 def write_items(pairs: Sequence[Any], request: pb.MapPutManyRequest, payloads: Payloads | None) -> None:
-    if not all([isinstance(pair, tuple) and len(pair) == 2 for pair in pairs]):
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise InvalidArgument("put_many takes (key, item) pairs; with the key None, the server chooses one")
     if not _write_stack(pairs, request, payloads):
         for key, item in pairs:
@@ -90,11 +90,11 @@ def _write_stack(pairs: Sequence[Any], request: pb.MapPutManyRequest, payloads: 
         return False
     flat = [flatten(item) for _, item in pairs]
     form, names, _ = flat[0]
-    if any([each[0] != form or each[1] != names for each in flat]):
+    if any(each[0] != form or each[1] != names for each in flat):
         return False
     columns = list(zip(*[values for _, _, values in flat], strict=True))
     for column in columns:
-        if not all([isinstance(value, np.ndarray | np.generic) for value in column]):
+        if not all(isinstance(value, np.ndarray | np.generic) for value in column):
             return False
         first = column[0]
         alike = len({(value.dtype, value.shape) for value in column}) == 1

@@ -46,11 +46,11 @@ def run(
     if len(values) < len(wanted):  # a name may depend on any feed
         values += [place for place, _ in fed if isinstance(place, Value)]
     lowered = lower([value._node for value in values]) if values else None
-    names = [_name(lowered, each) for each in wanted]
+    names = [_name(lowered, each) or "" for each in wanted]
 
     request = pb.RunRequest(session_id=client.session_id, fetches=names[: len(fetches)])
     if targets:
-        request.targets.extend([str(name).partition(":")[0] for name in names[len(fetches) :]])
+        request.targets.extend([name.partition(":")[0] for name in names[len(fetches) :]])
     if kept or trace:
         request.keep.extend(kept)
         request.trace = bool(trace)
@@ -114,7 +114,7 @@ def _resolve(client: Client, thing: object) -> Value | str:
 
 
 def _name(lowered: Lowered | None, thing: Value | str) -> str | None:
-    return thing if isinstance(thing, str) else lowered and lowered.name_of(thing)
+    return thing if isinstance(thing, str) else lowered.name_of(thing) if lowered else None
 
 
 def _feed(

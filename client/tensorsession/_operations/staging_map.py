@@ -58,8 +58,9 @@ def open_map(
         container=text(container, "container"),
         capacity=None if capacity is None else integer(capacity, "capacity", 0),
         memory_limit=None if memory_limit is None else byte_count(memory_limit, "memory_limit"),
-        ordered=None if ordered is None else bool(ordered),
     )
+    if ordered is not None:
+        ref.ordered = bool(ordered)
     yield Call(pb.MapStatsRequest(map=ref))
     return kind(client, ref)
 

@@ -53,7 +53,8 @@ class StreamLink(Link):
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._closed = False
         self._outbox.add_message(hello(client))
-        self._stream: Any = channel.stream_stream(f"/{SERVICE}/Stream")(self._requests(), metadata=metadata)
+        stub: Any = channel.stream_stream(f"/{SERVICE}/Stream")
+        self._stream = stub(self._requests(), metadata=metadata)
         while not self.epoch:
             StreamLink.receive(self)
 

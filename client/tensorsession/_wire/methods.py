@@ -45,6 +45,8 @@ class Method:
 
 def _methods() -> dict[str, Method]:
     methods = {}
+    request: Any
+    response: Any
     for response in stream_pb2.StreamResponse.DESCRIPTOR.oneofs_by_name["body"].fields:
         request = stream_pb2.StreamRequest.DESCRIPTOR.fields_by_name.get(response.name)
         if request is not None and request.message_type is not None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-class _Parsed(click.ParamType):
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]  # not generic in older clicks
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -32,6 +35,6 @@ def environment_name(flag: str) -> str:
     return "TENSORSESSION_" + flag.removeprefix("--").replace("-", "_").upper()
 
 
-def setting(flag: str, **options: Any) -> Any:
+def setting(flag: str, **options: Any) -> Callable[[F], F]:
     """A flag that an environment variable can stand for."""
     return click.option(flag, envvar=environment_name(flag), **options)

@@ -25,7 +25,7 @@ def _limit_flags(command: Any) -> Any:
             "--" + limit.name.replace("_", "-"),
             type=types[unit],
             metavar="COUNT" if unit == "count" else None,
-            default=_shown(limit.default, unit),  # type: ignore[arg-type]
+            default=_shown(limit.default, unit),
             show_default=True,
             help=limit.metadata["help"],
         )(command)

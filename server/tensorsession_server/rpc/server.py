@@ -48,7 +48,7 @@ class Server:
         self._doors = GrpcDoors(lambda _: host.tenant(DEFAULT_TENANT), host.epoch)
         self._doors.add_to(self._grpc)
         self._lane: LaneDoor | None = None
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
         handles(session_pb2.GetServerInfoRequest)(self._server_info)

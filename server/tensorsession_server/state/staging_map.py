@@ -188,7 +188,9 @@ class StagingMap:
 
     def destroy(self) -> None:
         self._drop_all()
-        for waiter in (*self.waiting_producers(), *(waiter for _, waiter in self.waiting_consumers())):
+        waiters: list[Waiter[Any, Any]] = [waiter for _, waiter in self.waiting_consumers()]
+        waiters += self.waiting_producers()
+        for waiter in waiters:
             waiter.fail(Aborted(f"{self.label} was deleted while this call waited", "MAP_DELETED"))
         self._key_consumers.clear()
 

@@ -1,0 +1,81 @@
+"""A TCP proxy on loopback that cuts, delays and swallows what passes through it."""
+
+import contextlib
+import socket
+import threading
+import time
+
+
+class Proxy:
+    def __init__(self, upstream):
+        self.upstream = upstream  # may be changed, for a server that comes back on another port
+        self.delay = 0.0  # seconds, for each read
+        self.swallow_replies = False
+        self.refuse = False
+        self.cut_after_request_bytes = None
+        self._lock = threading.Lock()
+        self._sockets = set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.target = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Ends every connection. New ones carry replies again."""
+        with self._lock:
+            sockets, self._sockets = self._sockets, set()
+            for each in sockets:
+                _shut_down(each)
+            self.swallow_replies = False
+
+    def close(self):
+        _shut_down(self._listener)
+        self._listener.close()
+        self.cut()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._carry, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _carry(self, client):
+        host, port = self.upstream.rsplit(":", 1)
+        with contextlib.suppress(OSError), client:
+            if self.refuse:
+                return
+            with socket.create_connection((host, int(port))) as server:
+                for each in (client, server):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                with self._lock:
+                    self._sockets |= {client, server}
+                replies = threading.Thread(target=self._pump, args=(server, client, True), daemon=True)
+                replies.start()
+                self._pump(client, server, False)
+                replies.join()
+                with self._lock:
+                    self._sockets -= {client, server}
+
+    def _pump(self, source, sink, replies):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 18):
+                if self.delay:
+                    time.sleep(self.delay)
+                if not replies and self.cut_after_request_bytes is not None:
+                    self.cut_after_request_bytes -= len(data)
+                    if self.cut_after_request_bytes <= 0:
+                        self.cut_after_request_bytes = None
+                        self.cut()
+                if not (replies and self.swallow_replies):
+                    sink.sendall(data)
+        _shut_down(source)
+        _shut_down(sink)
+
+
+def _shut_down(connection):
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
