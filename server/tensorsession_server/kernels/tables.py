@@ -94,6 +94,8 @@ async def table_find(context: Context, table_handle: AnyArray, keys: AnyArray, d
         raise InvalidArgument(f"default_value needs shape {value_shape} or {shape}, but has {default_value.shape}")
     if not _is_initialized(table):
         raise FailedPrecondition(f"table {quote(table.name)} is uninitialized; run its initializer first")
+    if default_value.size and not table.spec.mutable:  # in TensorFlow, only a mutable table has a default for each key
+        default_value = default_value.reshape(-1)[0, ...]
 
     def found() -> AnyArray:
         values = full(shape, default_value)

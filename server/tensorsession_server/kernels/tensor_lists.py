@@ -287,17 +287,21 @@ def concat(
     return _concat(items, merge(items.element_shape, element_shape and (None, *element_shape[1:])), ())
 
 
-def _rows_for(items: TensorList, tensor: AnyArray) -> list[AnyArray]:
-    require_min_rank(tensor, 1, "tensor")
+def _list_for_rows(tensor: AnyArray, element_shape: Index, length: int = 0) -> TensorList:
+    items = TensorList(tensor.dtype, _shape(element_shape), Tensors(length))
     _require_fit(items, tensor.shape[1:])
+    return items
+
+
+def _rows(tensor: AnyArray) -> list[AnyArray]:
+    require_min_rank(tensor, 1, "tensor")
     _reserve_entries(len(tensor))
     return rows(tensor)
 
 
 @kernel("TensorListFromTensor")
 def from_tensor(tensor: AnyArray, element_shape: Index) -> AnyArray:
-    items = TensorList(tensor.dtype, _shape(element_shape))
-    elements = _rows_for(items, tensor)
+    items, elements = _list_for_rows(tensor, element_shape), _rows(tensor)
     return box(items.updated(len(elements), enumerate(elements)), VARIANT)
 
 
@@ -313,7 +317,7 @@ def split(tensor: AnyArray, element_shape: Index, lengths: Index) -> AnyArray:
 
 
 def _scattered(items: TensorList, tensor: AnyArray, indices: Index, limit: int) -> AnyArray:
-    elements = _rows_for(items, tensor)
+    elements = _rows(tensor)
     require_shape(indices, (len(elements),), "indices")
     check_indices(indices, limit)
     positions = indices.tolist()
@@ -328,7 +332,7 @@ def scatter_into(input_handle: AnyArray, tensor: AnyArray, indices: Index) -> An
 
 @kernel("TensorListScatter")
 def scatter(tensor: AnyArray, indices: Index, element_shape: Index) -> AnyArray:
-    return _scattered(TensorList(tensor.dtype, _shape(element_shape)), tensor, indices, _MAX_LENGTH)
+    return _scattered(_list_for_rows(tensor, element_shape), tensor, indices, _MAX_LENGTH)
 
 
 @kernel("TensorListScatterV2")
@@ -336,5 +340,5 @@ def scatter_v2(tensor: AnyArray, indices: Index, element_shape: Index, num_eleme
     length = scalar_int(num_elements, "num_elements")
     if length == -1:
         return scatter(tensor, indices, element_shape)
-    items = TensorList(tensor.dtype, _shape(element_shape), Tensors(_length(length, "num_elements, unless it is -1,")))
+    items = _list_for_rows(tensor, element_shape, _length(length, "num_elements, unless it is -1,"))
     return _scattered(items, tensor, indices, length)

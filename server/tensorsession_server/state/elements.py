@@ -60,6 +60,10 @@ def pieces(value: Array, lengths: Sequence[int]) -> list[Array]:
     return [value[start:stop] for start, stop in bounds]
 
 
+def let_stand(result: object) -> None:
+    """The `undo` of a wait whose effect stays. With none at all, the cancelled run would go on."""
+
+
 def hold_elements(account: Account, elements: Collection[Element]) -> None:
     """Puts every element on the ledger, or none. Each is charged for, even if its tensors are held already."""
     tensors = [tensor for element in elements for tensor in element]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensorsession._dtypes import DType
 from tensorsession._text import quote
 from tensorsession.errors import Cancelled, OutOfRange
-from tensorsession_server.state.elements import Element, hold_elements, release_elements
+from tensorsession_server.state.elements import Element, hold_elements, let_stand, release_elements
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.shapes import PartialShape
 from tensorsession_server.state.waiting import Line, WaitingRoom
@@ -73,7 +73,7 @@ class Queue:
         try:
             waiter = self._producers.park(pending)
             self._settle()
-            await waiter.outcome()
+            await waiter.outcome(undo=let_stand)
         finally:
             release_elements(self._account, pending)
 
@@ -100,7 +100,7 @@ class Queue:
     async def close(self, *, cancel_pending_enqueues: bool) -> None:
         """Refuses later enqueues. Blocked ones are cancelled, or else waited for."""
         if self._producers and not cancel_pending_enqueues:
-            await self._producers.park(None).outcome()
+            await self._producers.park(None).outcome(undo=let_stand)
             return
         if self.closed and not cancel_pending_enqueues:
             raise self._closed_to_producers()

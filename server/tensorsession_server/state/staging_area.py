@@ -6,7 +6,7 @@ from collections import deque
 
 from tensorsession._text import format_bytes, quote
 from tensorsession.errors import Cancelled, ResourceExhausted
-from tensorsession_server.state.elements import Element, hold_elements, release_elements
+from tensorsession_server.state.elements import Element, hold_elements, let_stand, release_elements
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.values import size_of
 from tensorsession_server.state.waiting import Line, WaitingRoom
@@ -46,7 +46,7 @@ class StagingArea:
                 self._admit(pending)
                 self._settle()
             else:
-                await self._producers.park(pending).outcome()
+                await self._producers.park(pending).outcome(undo=let_stand)
         finally:
             release_elements(self._account, pending)
 
@@ -71,7 +71,7 @@ class StagingArea:
     async def peek(self, index: int) -> Element:
         if index < len(self.elements):
             return self.elements[index]
-        return await self._peekers.park(index).outcome(undo=lambda _: None)
+        return await self._peekers.park(index).outcome(undo=let_stand)
 
     def clear(self) -> None:
         release_elements(self._account, self.elements)
