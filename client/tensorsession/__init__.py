@@ -1,6 +1,7 @@
 """The client of tensorsession, a server that holds tensors, TensorArrays and staging maps, and runs graphs on them."""
 
 from tensorsession import aio, errors, ops
+from tensorsession._credentials import Tls
 from tensorsession._graph.value import Value, keep, placeholder
 from tensorsession._handle import Handle
 from tensorsession._results import MapClearResult, MapStats, NodeStats, RunMetadata, RunResult, Stats
@@ -21,6 +22,7 @@ __all__ = [
     "Stats",
     "Tensor",
     "TensorArray",
+    "Tls",
     "Value",
     "aio",
     "connect",

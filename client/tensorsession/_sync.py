@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
+from tensorsession._credentials import Tls
 from tensorsession._operations import run, session, staging_map, tensor_array
 from tensorsession._operations.client import Client
 from tensorsession._operations.drivers import blocking, drive, submit
@@ -172,6 +173,8 @@ def connect(
     transport: Transport = "auto",
     timeout: float | None = 3,
     reconnect_timeout: float | None = 15,
+    token: str | None = None,
+    tls: bool | Tls | None = None,
 ) -> Session:
     """Starts a session on the server at `target`, "host:port". With none, starts a private server for it.
 
@@ -181,6 +184,8 @@ def connect(
     transport: "auto" is "local" (shared memory) on the server's host, and else "stream". "unary" is plain gRPC calls.
     timeout: how long to look for the server now.
     reconnect_timeout: how long a call keeps trying when the connection is lost. No call is applied twice.
+    token: one from the server's token file; "" for none. By default, TENSORSESSION_TOKEN or TENSORSESSION_TOKEN_FILE.
+    tls: True, False, or a `ts.Tls`. By default, as TENSORSESSION_TLS and the variables that start so say.
     """
     return Session(
         Client(
@@ -191,5 +196,7 @@ def connect(
             transport=transport,
             timeout=timeout,
             reconnect_timeout=reconnect_timeout,
+            token=token,
+            tls=tls,
         )
     )

@@ -11,6 +11,7 @@ from typing import NoReturn
 from tensorsession._address import Address
 from tensorsession._arguments import duration, set_duration, text
 from tensorsession._codec import Payloads
+from tensorsession._credentials import Credentials, Tls
 from tensorsession._embedded import EmbeddedServer
 from tensorsession._graph.lowering import SentNodes
 from tensorsession._operations.keeper import LONGEST_RENEW_INTERVAL, Keeper
@@ -33,9 +34,14 @@ class Client:
         transport: Transport,
         timeout: float | None,
         reconnect_timeout: float | None,
+        token: str | None,
+        tls: bool | Tls | None,
     ) -> None:
         if session_id is not None and (target is None or lease is not None):
             raise InvalidArgument("to join a session, give its server's address, and no lease: it has one")
+        if target is None and (token or tls):
+            raise InvalidArgument("a private server has no token or TLS; give the address of the server that has")
+        credentials = Credentials() if target is None else Credentials.resolve(token, tls)
         lease = duration(lease, "lease")
         patience, repatience = (
             math.inf if seconds is None else seconds
@@ -53,7 +59,7 @@ class Client:
                 address, repatience = self._embedded.address, 0  # if it has died, it will not be back
             else:
                 address = Address.parse(target)
-            self.connection = Connection(Dialer(address, transport), patience, repatience)
+            self.connection = Connection(Dialer(address, transport, credentials), patience, repatience)
             undo.callback(self.connection.close)
             self.target = str(address)
             if session_id is None:

@@ -24,7 +24,7 @@ from tensorsession._text import format_bytes
 from tensorsession._transport.call_ids import Slot, Slots
 from tensorsession._transport.dialer import Dialer
 from tensorsession._transport.link import Answer, Link, LinkBroken
-from tensorsession._wire.methods import METHODS_BY_REQUEST, field_tag
+from tensorsession._wire.methods import DRAINING, METHODS_BY_REQUEST, field_tag
 from tensorsession.errors import Cancelled, DeadlineExceeded, Error, NotFound, ResourceExhausted, Unavailable
 from tensorsession.v1.session_pb2 import RunRequest
 
@@ -121,6 +121,11 @@ class Connection:
         self._background_wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._last_heard = time.monotonic()
         self._failed_dials = 0
+
+    @property
+    def moved_bytes(self) -> int:
+        """What the present link has carried in gRPC's messages, both ways."""
+        return getattr(self._link, "moved_bytes", 0)
 
     def call(self, call: Call) -> Answer:
         try:
@@ -291,6 +296,8 @@ class Connection:
                 self._deliver(call.id, DeadlineExceeded(message, "SERVER_SILENT"))
 
     def _deliver(self, call_id: int, outcome: Answer | Error) -> None:
+        if type(outcome) is Unavailable and outcome.reason == DRAINING and self._hold_for_next_server(call_id):
+            return
         call = self._calls.pop(call_id, None)
         if call is None:
             return
@@ -303,6 +310,15 @@ class Connection:
             self._callbacks.append(call)
             self._unattended.discard(call)
             self._background_wake.put(None)
+
+    def _hold_for_next_server(self, call_id: int) -> bool:
+        """A stopping server turned the call away. It stays in progress, and so goes out on the next link."""
+        call = self._calls.get(call_id)
+        if call is None or call.abandoned or not call.persistent:
+            return False
+        if call.first_epoch == self.epoch:  # no other server has had it
+            call.first_epoch = 0
+        return True
 
     def _leave_to_background(self, call: Call) -> None:
         self._unattended.add(call)

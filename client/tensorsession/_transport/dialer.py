@@ -8,13 +8,15 @@ from typing import Any, Literal, TypeAlias, get_args
 import grpc
 
 from tensorsession._address import Address
+from tensorsession._credentials import Credentials
 from tensorsession._transport.grpc_links import Metadata, StreamLink, UnaryLink, broken_by
 from tensorsession._transport.lane_link import LaneLink
 from tensorsession._transport.link import Deliver, Link, LinkBroken
+from tensorsession._transport.tls import channel_credentials, find_mismatch
 from tensorsession._wire import memory
 from tensorsession._wire.lane import Offer
 from tensorsession._wire.methods import SERVICE
-from tensorsession.errors import FailedPrecondition, InvalidArgument, Unavailable, Unimplemented
+from tensorsession.errors import Error, FailedPrecondition, InvalidArgument, Unavailable, Unimplemented
 from tensorsession.v1.session_pb2 import GetServerInfoRequest, GetServerInfoResponse
 
 Transport: TypeAlias = Literal["auto", "local", "stream", "unary"]
@@ -33,12 +35,14 @@ _CHANNEL_OPTIONS = (
 
 
 class Dialer:
-    def __init__(self, address: Address, transport: Transport) -> None:
+    def __init__(self, address: Address, transport: Transport, credentials: Credentials) -> None:
         if transport not in get_args(Transport):
             raise InvalidArgument(f"transport must be one of {get_args(Transport)}, not {transport!r}")
         self.address = address
         self._transport = transport
-        self._metadata: Metadata = ()
+        self._tls = credentials.tls
+        self._metadata: Metadata = (("authorization", f"Bearer {credentials.token}"),) if credentials.token else ()
+        self._reached = False
         self._offer: Offer | None = None
 
     def dial(self, client: str, deliver: Deliver, timeout: float) -> Link:
@@ -47,9 +51,13 @@ class Dialer:
             with contextlib.suppress(LinkBroken):
                 return LaneLink(self._offer, client, deliver, timeout)
             self._offer = None
-        channel = self._open_channel()
+        try:
+            channel = self.open_channel()
+        except InvalidArgument as error:  # the TLS files are read each time, as they may have been renewed
+            raise LinkBroken(error.message, None if self._reached else error) from None
         try:
             offer = self._ask_for_lane(channel, timeout)
+            self._reached = True
             if offer is not None:
                 with contextlib.suppress(LinkBroken):
                     link = LaneLink(offer, client, deliver, timeout)
@@ -64,9 +72,15 @@ class Dialer:
             channel.close()
             raise
 
-    def _open_channel(self) -> grpc.Channel:
+    def open_channel(self) -> grpc.Channel:
         options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not self.address.is_loopback))]
-        return grpc.insecure_channel(f"dns:///{self.address}", options)
+        if self._tls is None:
+            return grpc.insecure_channel(f"dns:///{self.address}", options)
+        renamed = [("grpc.ssl_target_name_override", self._tls.server_name)] if self._tls.server_name else []
+        return grpc.secure_channel(f"dns:///{self.address}", channel_credentials(self._tls), [*options, *renamed])
+
+    def find_mismatch(self) -> Error | None:
+        return find_mismatch(self.address, self._tls)
 
     def _ask_for_lane(self, channel: grpc.Channel, timeout: float) -> Offer | None:
         request = GetServerInfoRequest(local_lane=memory.HAS_FILES and self._transport in ("auto", "local"))
@@ -77,4 +91,6 @@ class Dialer:
             broken = broken_by(failure)
         if isinstance(broken.refusal, Unimplemented):
             broken.refusal = Unavailable(f"the gRPC server at {self.address} is not a tensorsession server")
+        elif broken.refusal is None and not self._reached:
+            broken.refusal = self.find_mismatch()
         raise broken

@@ -13,7 +13,7 @@ import grpc
 from tensorsession import errors
 from tensorsession._dtypes import Array
 from tensorsession._transport.link import Answer, Deliver, Inbox, Link, LinkBroken, cancellation, hello
-from tensorsession._wire.methods import ERROR_DOMAIN, SERVICE, Method, as_chunk, chunk_messages, envelope
+from tensorsession._wire.methods import DRAINING, ERROR_DOMAIN, SERVICE, Method, as_chunk, chunk_messages, envelope
 from tensorsession._wire.transfer import Outbox
 
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
@@ -44,6 +44,7 @@ def broken_by(failure: Any) -> LinkBroken:
 
 class StreamLink(Link):
     transport = "stream"
+    moved_bytes = 0
 
     def __init__(self, channel: grpc.Channel, metadata: Metadata, client: str, deliver: Deliver) -> None:
         self._channel = channel
@@ -82,6 +83,7 @@ class StreamLink(Link):
             if self._closed:
                 raise StopIteration
             message = next(self._stream)
+            self.moved_bytes += len(message)
             chunk = as_chunk(message)
             if chunk is None:
                 self._inbox.on_message(message)
@@ -112,6 +114,7 @@ class StreamLink(Link):
             if message is None:
                 self._news.get()
             else:
+                self.moved_bytes += len(message)
                 yield message
 
 
@@ -155,7 +158,7 @@ class UnaryLink(StreamLink):
             self._deliver(call, Answer(future.result(), ()))
         else:
             error, answered = error_of(future)
-            if not answered:
+            if not answered and error.reason not in (DRAINING, "CALL_INTERRUPTED"):
                 raise LinkBroken(error.message)
             self._deliver(call, error)
         return True

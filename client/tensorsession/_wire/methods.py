@@ -15,6 +15,8 @@ from tensorsession.v1 import stream_pb2
 
 SERVICE = "tensorsession.v1.SessionService"
 ERROR_DOMAIN = "tensorsession"
+# The reason of an UNAVAILABLE call that had no effect, so that the next server can have it as a new call.
+DRAINING = "SERVER_DRAINING"
 # The largest message that protobuf can hold, less room for its envelope.
 MAX_MESSAGE_BYTES = 2**31 - 2**20
 CHUNK_BYTES = 1024**2

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tensorsession.v1 import listing_pb2 as tensorsession_dot_v1_dot_listing__pb2
 from tensorsession.v1 import session_pb2 as tensorsession_dot_v1_dot_session__pb2
 from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging__map__pb2
 from tensorsession.v1 import stream_pb2 as tensorsession_dot_v1_dot_stream__pb2
@@ -32,7 +33,8 @@ class SessionServiceStub(object):
     """Sessions, and the state that they share.
 
     A call that names a session gets NOT_FOUND if it has ended. An error's details hold a `google.rpc.ErrorInfo`
-    whose `reason` is stable.
+    whose `reason` is stable. A server that has tokens wants the metadata `authorization: Bearer TOKEN` on every call,
+    or gives UNAUTHENTICATED. One that is stopping gives UNAVAILABLE.
     """
 
     def __init__(self, channel):
@@ -90,6 +92,11 @@ class SessionServiceStub(object):
                 '/tensorsession.v1.SessionService/GetStats',
                 request_serializer=tensorsession_dot_v1_dot_session__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=tensorsession_dot_v1_dot_session__pb2.GetStatsResponse.FromString,
+                _registered_method=True)
+        self.ListResources = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ListResources',
+                request_serializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesResponse.FromString,
                 _registered_method=True)
         self.TensorArrayCreate = channel.unary_unary(
                 '/tensorsession.v1.SessionService/TensorArrayCreate',
@@ -217,7 +224,8 @@ class SessionServiceServicer(object):
     """Sessions, and the state that they share.
 
     A call that names a session gets NOT_FOUND if it has ended. An error's details hold a `google.rpc.ErrorInfo`
-    whose `reason` is stable.
+    whose `reason` is stable. A server that has tokens wants the metadata `authorization: Bearer TOKEN` on every call,
+    or gives UNAUTHENTICATED. One that is stopping gives UNAVAILABLE.
     """
 
     def GetServerInfo(self, request, context):
@@ -286,6 +294,13 @@ class SessionServiceServicer(object):
 
     def GetStats(self, request, context):
         """Says what is held. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListResources(self, request, context):
+        """Lists sessions, handles, TensorArrays, maps and blocked operations. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -517,6 +532,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorsession_dot_v1_dot_session__pb2.GetStatsRequest.FromString,
                     response_serializer=tensorsession_dot_v1_dot_session__pb2.GetStatsResponse.SerializeToString,
             ),
+            'ListResources': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListResources,
+                    request_deserializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesResponse.SerializeToString,
+            ),
             'TensorArrayCreate': grpc.unary_unary_rpc_method_handler(
                     servicer.TensorArrayCreate,
                     request_deserializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateRequest.FromString,
@@ -649,7 +669,8 @@ class SessionService(object):
     """Sessions, and the state that they share.
 
     A call that names a session gets NOT_FOUND if it has ended. An error's details hold a `google.rpc.ErrorInfo`
-    whose `reason` is stable.
+    whose `reason` is stable. A server that has tokens wants the metadata `authorization: Bearer TOKEN` on every call,
+    or gives UNAUTHENTICATED. One that is stopping gives UNAVAILABLE.
     """
 
     @staticmethod
@@ -912,6 +933,33 @@ class SessionService(object):
             '/tensorsession.v1.SessionService/GetStats',
             tensorsession_dot_v1_dot_session__pb2.GetStatsRequest.SerializeToString,
             tensorsession_dot_v1_dot_session__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListResources(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ListResources',
+            tensorsession_dot_v1_dot_listing__pb2.ListResourcesRequest.SerializeToString,
+            tensorsession_dot_v1_dot_listing__pb2.ListResourcesResponse.FromString,
             options,
             channel_credentials,
             insecure,

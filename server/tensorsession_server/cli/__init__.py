@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 import click
 
-from tensorsession_server.cli import demo, serve
+from tensorsession_server.cli import demo, health, serve
 
 
 class _Commands(click.Group):
@@ -28,7 +29,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="tensorsession", prog_name="tensorsession")
 def main() -> None:
     """A server that holds tensors, TensorArrays and staging maps, and runs graphs next to them."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines would repeat our errors, in neither log format
 
 
-for _command in (serve.serve, serve.embedded, demo.demo):
+for _command in (serve.serve, serve.embedded, health.health, demo.demo):
     main.add_command(_command)

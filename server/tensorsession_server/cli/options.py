@@ -29,6 +29,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # not generic in olde
 SIZE = _Parsed("size")
 TIME = _Parsed("time")
 ADDRESS = _Parsed("host:port")
+FILE = click.Path(dir_okay=False, readable=False)  # whoever opens it says why it cannot
 
 
 def environment_name(flag: str) -> str:

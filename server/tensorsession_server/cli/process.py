@@ -11,29 +11,47 @@ import signal
 import socket
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import click
 
+from tensorsession import __version__
 from tensorsession._address import Address
 from tensorsession_server.cli import tuning
+from tensorsession_server.cli.access import Access
+from tensorsession_server.cli.logs import start_logging
 from tensorsession_server.limits import Limits
+from tensorsession_server.rpc.admission import Admission
 from tensorsession_server.rpc.server import Server
 from tensorsession_server.sessions.host import Host
+
+if TYPE_CHECKING:
+    import ssl
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Settings:
     listen: Address
     limits: Limits
+    access: Access = field(default_factory=Access)
+    metrics_listen: Address | None = None
+    log_format: str = "text"
+    log_level: str = "warning"
+    drain_timeout: float = 0
     local_lane: bool = True
     announce_as_json: bool = False
     end_with_input: bool = False
 
 
 def run_server(settings: Settings) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    _check_bindable(settings.listen)
+    start_logging(settings.log_format, settings.log_level)
+    for flag, address in (("--listen", settings.listen), ("--metrics-listen", settings.metrics_listen)):
+        if address is not None:
+            settings.access.check_exposure(address)
+            _check_bindable(address, flag)
     if settings.end_with_input:
         threading.Thread(target=_exit_when_input_ends, daemon=True).start()
     tuning.prepare_process()
@@ -44,23 +62,57 @@ async def _serve(settings: Settings) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    tls = settings.access.tls()
+    grpc_tls, http_tls = tls.load() if tls else (None, None)
+    admission = settings.access.admission()
     host = Host(settings.limits)
-    server = Server(host)
+    server = Server(host, admission)
+    status_page = _open_metrics_port(settings.metrics_listen, host, server, admission, http_tls)
     try:
-        port = await server.start(str(settings.listen), local_lane=settings.local_lane)
+        port = await server.start(str(settings.listen), grpc_tls, local_lane=settings.local_lane)
     except RuntimeError:
         raise click.ClickException(f"cannot listen on {settings.listen}; choose another with --listen") from None
-    address = str(settings.listen._replace(port=port))
-    click.echo(json.dumps({"listening": address}) if settings.announce_as_json else f"Listening on {address}")
+    _announce(settings, settings.listen._replace(port=port), status_page)
     trimming = asyncio.create_task(tuning.return_freed_memory(host.account))
     await stopping.wait()
     trimming.cancel()
-    await server.stop()
+    log.info("stopping")
+    await server.stop(settings.drain_timeout)
+    log.info("stopped")
     logging.shutdown()
     os._exit(0)  # a kernel on a thread cannot be interrupted, and nobody waits for its result
 
 
-def _check_bindable(address: Address) -> None:
+def _open_metrics_port(
+    address: Address | None, host: Host, server: Server, admission: Admission, tls: ssl.SSLContext | None
+) -> str | None:
+    """Returns its URL."""
+    if address is None:
+        return None
+    from tensorsession_server.rpc.web.door import WebDoor
+
+    try:
+        return WebDoor(address, host, admission, tls, lambda: server.draining).url
+    except OSError as error:
+        raise _cannot_listen(address, error, "--metrics-listen") from None
+
+
+def _announce(settings: Settings, address: Address, status_page: str | None) -> None:
+    where = {"listening": str(address)} | ({"status_page": status_page} if status_page else {})
+    log.info("serving", extra={**where, "version": __version__})
+    settings.access.warn_of_clear_tokens(address)
+    if settings.announce_as_json:
+        click.echo(json.dumps(where))
+    elif settings.log_format == "text":  # a collector that merges both outputs is to see only JSON
+        click.echo(f"Listening on {address}" + (f", with a status page at {status_page}" if status_page else ""))
+
+
+def _cannot_listen(address: Address, error: Exception, flag: str) -> click.ClickException:
+    cause = getattr(error, "strerror", None) or error
+    return click.ClickException(f"cannot listen on {address}: {cause}; choose another with {flag}")
+
+
+def _check_bindable(address: Address, flag: str) -> None:
     """gRPC would not say why it failed, and would take ::1 alone for a "localhost" whose IPv4 port is in use."""
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -69,8 +121,7 @@ def _check_bindable(address: Address) -> None:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(target)
     except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise click.ClickException(f"cannot listen on {address}: {cause}; choose another with --listen") from None
+        raise _cannot_listen(address, error, flag) from None
 
 
 def _exit_when_input_ends() -> None:

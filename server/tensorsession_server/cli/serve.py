@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tensorsession_server.cli.options import ADDRESS, SIZE, TIME, setting
+from tensorsession_server.cli.options import ADDRESS, FILE, SIZE, TIME, setting
 from tensorsession_server.limits import Limits
 
 
@@ -32,28 +32,51 @@ def _limit_flags(command: Any) -> Any:
     return command
 
 
+def _choice(*values: str) -> click.ParamType:
+    return click.Choice(values, case_sensitive=False)
+
+
+def _gather(kind: Any, flags: dict[str, Any]) -> Any:
+    """Moves the flags that are a dataclass's fields into one."""
+    return kind(**{field.name: flags.pop(field.name) for field in dataclasses.fields(kind)})
+
+
 @click.command()
 @setting("--listen", type=ADDRESS, default="127.0.0.1:8470", show_default=True, help="Port 0 picks a free port.")
+@setting("--token-file", type=FILE, help='Admit the tokens in this file: a line is "TENANT TOKEN", or a token alone.')
+@setting("--create-token-file", is_flag=True, help="Make the token file, with one new token, if it is missing.")
+@setting("--tls-cert", type=FILE, help="Use TLS, with this PEM certificate chain.")
+@setting("--tls-key", type=FILE, help="Its private key.")
+@setting("--tls-client-ca", type=FILE, help="Require client certificates from this authority. Each names its tenant.")
+@setting("--anonymous-tenant", metavar="NAME", help="The tenant of callers with no token, such as TensorFlow.")
 @setting("--allow-unauthenticated", is_flag=True, help="Listen beyond loopback, for anyone who can reach the port.")
+@setting("--metrics-listen", type=ADDRESS, help="Serve /metrics, /healthz and the status page here.")
+@setting("--log-format", type=_choice("text", "json"), default="text", show_default=True, help="Of standard error.")
+@setting(
+    "--log-level",
+    type=_choice("debug", "info", "warning", "error"),
+    default="info",
+    show_default=True,
+    help="The least that is logged.",
+)
+@setting("--drain-timeout", type=TIME, default="8s", show_default=True, help="Time for calls to finish on SIGTERM.")
 @setting("--no-local-lane", is_flag=True, help="Have clients on this host use gRPC, and not shared memory.")
-@click.option("--json", "as_json", is_flag=True, help='When ready, print {"listening": "HOST:PORT"}.')
+@click.option("--json", "announce_as_json", is_flag=True, help='When ready, print {"listening": "HOST:PORT"}.')
 @_limit_flags
-def serve(listen: Any, allow_unauthenticated: bool, no_local_lane: bool, as_json: bool, **limits: Any) -> None:
+def serve(no_local_lane: bool, **flags: Any) -> None:
     """Start a server.
 
     Each flag can be set in the environment too: --max-memory is TENSORSESSION_MAX_MEMORY. A SIZE is like 4GiB or
     500MB, and a TIME like 30s or 24h.
     """
-    if not listen.is_loopback and not allow_unauthenticated:
-        raise click.UsageError(
-            f"anyone who can reach {listen} could use this server; listen on 127.0.0.1, or pass --allow-unauthenticated"
-        )
     for name in ("idle_session_timeout", "max_message_size", "max_graph_size"):
-        if not limits[name]:
+        if not flags[name]:
             raise click.UsageError(f"--{name.replace('_', '-')} must be more than 0")
+    from tensorsession_server.cli.access import Access
     from tensorsession_server.cli.process import Settings, run_server
 
-    run_server(Settings(listen, Limits(**limits), local_lane=not no_local_lane, announce_as_json=as_json))
+    limits, access = _gather(Limits, flags), _gather(Access, flags)
+    run_server(Settings(limits=limits, access=access, local_lane=not no_local_lane, **flags))
 
 
 @click.command(hidden=True)

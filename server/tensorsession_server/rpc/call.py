@@ -16,6 +16,7 @@ from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer
 from tensorsession_server.sessions.tenant import Tenant
 from tensorsession_server.state.values import box, size_of
+from tensorsession_server.state.waiting import calling_session
 
 
 class Call:
@@ -46,6 +47,7 @@ class Call:
 
     def use_session(self, session_id: str) -> Session:
         session = self.session = self.tenant.session(session_id)
+        calling_session.set(session_id)
         return session
 
     def decode(self, proto: TensorProto, field: str, *, in_graph: bool = False) -> Array:

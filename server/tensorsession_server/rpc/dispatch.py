@@ -7,8 +7,8 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias, TypeVar
 
-from tensorsession._wire.methods import Method
-from tensorsession.errors import Aborted, Cancelled, Error, Internal, ResourceExhausted
+from tensorsession._wire.methods import DRAINING, Method
+from tensorsession.errors import Aborted, Cancelled, Error, Internal, ResourceExhausted, Unavailable
 from tensorsession_server import jobs
 from tensorsession_server.rpc.call import Call
 from tensorsession_server.sessions.replies import Caller, Reply, Running
@@ -28,6 +28,12 @@ def handles(request_type: type) -> Callable[[H], H]:
         return handler
 
     return register
+
+
+def intercept(replace: Callable[[str, Handler], Handler]) -> None:
+    """Gives `replace` each call's name and handler, for the handler to use from now on."""
+    for request_type, handler in _handlers.items():
+        _handlers[request_type] = replace(request_type.__name__.removesuffix("Request"), handler)
 
 
 def begin(method: Method, request: Any, call: Call) -> Reply | Error | Running:
@@ -97,6 +103,9 @@ async def _answer(method: Method, request: Any, call: Call, caller: Caller | Non
         outcome = to_keep = Reply(response.SerializeToString(), call.reply_payloads)
     except Error as error:
         outcome = to_keep = _detached(error)
+        if error.reason == DRAINING and not call.atomic:
+            message = "the server is stopping, so this run was ended; some of it may have had effect"
+            outcome = to_keep = Unavailable(message, "CALL_INTERRUPTED")
     except asyncio.CancelledError:
         if call.session is not None and call.session.closed:
             outcome = Cancelled("the session ended while this call was in progress", "SESSION_CLOSED")

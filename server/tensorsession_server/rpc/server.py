@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,11 +13,14 @@ from tensorsession import __version__
 from tensorsession._wire import memory
 from tensorsession._wire.methods import CHUNK_BYTES, MAX_MESSAGE_BYTES, SERVICE
 from tensorsession.v1 import service_pb2, session_pb2  # noqa: F401  (reflection finds the service by this import)
+from tensorsession_server.rpc.admission import Admission
 from tensorsession_server.rpc.call import Call
+from tensorsession_server.rpc.conversation import Conversation
 from tensorsession_server.rpc.dispatch import handles
+from tensorsession_server.rpc.drain import drain
 from tensorsession_server.rpc.grpc_doors import GrpcDoors
 from tensorsession_server.rpc.lane_door import LaneDoor
-from tensorsession_server.sessions.host import DEFAULT_TENANT, Host
+from tensorsession_server.sessions.host import Host
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +46,11 @@ def _grpc_options(max_message_bytes: int) -> list[tuple[str, int]]:
 
 
 class Server:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, admission: Admission) -> None:
+        self.draining = False
         self._host = host
         self._grpc = grpc.aio.server(options=_grpc_options(host.limits.max_message_size))
-        self._doors = GrpcDoors(lambda _: host.tenant(DEFAULT_TENANT), host.epoch)
+        self._doors = GrpcDoors(lambda context: host.tenant(admission.tenant_of_call(context)), host.epoch)
         self._doors.add_to(self._grpc)
         self._lane: LaneDoor | None = None
         self._health = health.aio.HealthServicer()
@@ -53,9 +58,9 @@ class Server:
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
         handles(session_pb2.GetServerInfoRequest)(self._server_info)
 
-    async def start(self, address: str, *, local_lane: bool) -> int:
+    async def start(self, address: str, tls: grpc.ServerCredentials | None, *, local_lane: bool) -> int:
         """Returns the port. RuntimeError if the address cannot be bound."""
-        port = self._grpc.add_insecure_port(address)
+        port = self._grpc.add_insecure_port(address) if tls is None else self._grpc.add_secure_port(address, tls)
         if local_lane and memory.HAS_FILES:
             try:
                 self._lane = LaneDoor()
@@ -65,13 +70,19 @@ class Server:
         await self._grpc.start()
         return port
 
-    async def stop(self) -> None:
+    async def stop(self, drain_timeout: float) -> None:
+        self.draining = True
         await self._health.enter_graceful_shutdown()
         if self._lane is not None:
             await self._lane.close()
-        for conversation in [*self._doors.conversations, *(self._lane.conversations if self._lane else ())]:
+        if not await drain(self._host, self._conversations, drain_timeout):
+            log.warning("some calls were still in progress after the --drain-timeout of %g s", drain_timeout)
+        for conversation in self._conversations():
             conversation.end()
         await self._grpc.stop(_STOP_GRACE_SECONDS)
+
+    def _conversations(self) -> list[Conversation[Any]]:
+        return [*self._doors.conversations, *(self._lane.conversations if self._lane else ())]
 
     def _server_info(
         self, call: Call, request: session_pb2.GetServerInfoRequest, response: session_pb2.GetServerInfoResponse

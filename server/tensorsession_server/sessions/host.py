@@ -9,8 +9,6 @@ from tensorsession_server.limits import Limits, machine_memory
 from tensorsession_server.sessions.tenant import Tenant
 from tensorsession_server.state.ledger import Account
 
-DEFAULT_TENANT = "default"
-
 
 class Host:
     def __init__(self, limits: Limits) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tensorsession.errors import Aborted, InvalidArgument
@@ -54,6 +54,9 @@ def give_back(takes: list[Take]) -> None:
 class Takes:
     def __init__(self) -> None:
         self._takes: dict[str, Take] = {}
+
+    def __iter__(self) -> Iterator[Take]:
+        return iter(self._takes.values())
 
     def add(self, name: str, staging: StagingMap, items: list[Item], peer: Peer | None, hold: float | None) -> None:
         self.give_back(name)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorsession._dtypes import DType
 from tensorsession._text import quote
@@ -14,7 +14,7 @@ from tensorsession.errors import Cancelled, OutOfRange
 from tensorsession_server.state.elements import Element, hold_elements, let_stand, release_elements
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.shapes import PartialShape
-from tensorsession_server.state.waiting import Line, WaitingRoom
+from tensorsession_server.state.waiting import Line, Waiter, WaitingRoom
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,12 @@ class Queue:
         # A producer wants the elements that it has left to go in. None is a close, which waits its turn.
         self._producers: Line[deque[Element] | None, None] = Line(room, self._settle)
         self._consumers: Line[_Batch, list[Element]] = Line(room, self._settle)
+
+    def waiting_producers(self) -> Iterator[Waiter[Any, None]]:
+        return iter(self._producers)
+
+    def waiting_consumers(self) -> Iterator[tuple[None, Waiter[Any, Any]]]:
+        return ((None, waiter) for waiter in self._consumers)
 
     def size(self) -> int:
         claimed = min(self._available(), self._consumers.first.want.count_wanted) if self._consumers else 0

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
+from typing import Any
 
 from tensorsession._text import format_bytes, quote
 from tensorsession.errors import Cancelled, ResourceExhausted
 from tensorsession_server.state.elements import Element, hold_elements, let_stand, release_elements
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.values import size_of
-from tensorsession_server.state.waiting import Line, WaitingRoom
+from tensorsession_server.state.waiting import Line, Waiter, WaitingRoom
 
 
 def _bytes_of(element: Element) -> int:
@@ -31,6 +33,12 @@ class StagingArea:
         self._producers: Line[list[Element], None] = Line(room, self._settle)
         self._consumers: Line[None, Element] = Line(room, self._settle)
         self._peekers: Line[int, Element] = Line(room, self._settle)
+
+    def waiting_producers(self) -> Iterator[Waiter[Any, None]]:
+        return iter(self._producers)
+
+    def waiting_consumers(self) -> Iterator[tuple[None, Waiter[Any, Any]]]:
+        return ((None, waiter) for waiter in (*self._consumers, *self._peekers))
 
     async def put(self, element: Element) -> None:
         size = _bytes_of(element)

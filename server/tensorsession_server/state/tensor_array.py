@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class TensorArray:
         self.dynamic_size = dynamic_size
         self.clear_after_read = clear_after_read
         self.identical_element_shapes = identical_element_shapes
+        self.created = time.time()
         self.closed = False
         self.slots: dict[int, Slot] = {}
         self.gradients: dict[str, TensorArray] = {}

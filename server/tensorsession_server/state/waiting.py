@@ -6,12 +6,16 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from tensorsession.errors import Error, ResourceExhausted
 
 Want = TypeVar("Want")
 Result = TypeVar("Result")
+
+# The session of the call that is running, so that a listing can say whose a waiter is.
+calling_session = ContextVar("calling_session", default="")
 
 
 class WaitingRoom:
@@ -29,6 +33,7 @@ class Waiter(asyncio.Future[Result], Generic[Want, Result]):
         super().__init__()
         self.want = want
         self.since = time.time()
+        self.session_id = calling_session.get()
         self._line = line
 
     def serve(self, result: Result) -> None:

@@ -18,14 +18,17 @@ from tensorsession_server.state.containers import DEFAULT_CONTAINER, Containers
 from tensorsession_server.state.map_items import Item
 from tensorsession_server.state.shared_maps import find_maps, open_map
 from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.state.waiting import calling_session
 
 _DEFAULT_MAX_REPLY_BYTES = 4 * 1024**2
 _EPOCH_AND_TAKE_ID_BYTES = 80
 
 
 def _containers(call: Call, ref: pb.MapRef) -> Containers:
-    session_id = ref.session_id
-    return call.use_session(session_id).state.containers if session_id else call.tenant.containers
+    if session_id := ref.session_id:
+        return call.use_session(session_id).state.containers
+    calling_session.set("")
+    return call.tenant.containers
 
 
 def _owner(call: Call, ref: pb.MapRef) -> Session:

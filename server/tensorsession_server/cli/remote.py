@@ -1,0 +1,101 @@
+"""What the commands that call a server share: their options, and their connection."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorsession_server.cli.options import ADDRESS, FILE, setting
+
+if TYPE_CHECKING:
+    from tensorsession import Session
+    from tensorsession._address import Address
+    from tensorsession._credentials import Credentials
+
+_CONNECT_SECONDS = 3
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Remote:
+    server: Address | None
+    token_file: str | None
+    tls: bool
+    tls_ca: str | None
+    tls_client_cert: str | None
+    tls_client_key: str | None
+    tls_server_name: str | None
+
+    @property
+    def address(self) -> Address:
+        """Next to a server, as in its container, its own setting says where it is."""
+        from tensorsession._address import DEFAULT_PORT, Address
+
+        if self.server is not None:
+            return self.server
+        listen = Address.parse(os.environ.get("TENSORSESSION_LISTEN") or str(DEFAULT_PORT))
+        return listen._replace(host=_EVERYWHERE.get(listen.host, listen.host))
+
+    def credentials(self, *, with_token: bool = True) -> Credentials:
+        from tensorsession._credentials import Credentials, first_token, tls_from_environment
+
+        token = "" if not with_token else first_token(self.token_file) if self.token_file else None
+        tls = tls_from_environment(
+            required=self.tls,
+            ca=self.tls_ca,
+            cert=self.tls_client_cert,
+            key=self.tls_client_key,
+            server_name=self.tls_server_name,
+        )
+        return Credentials.resolve(token, tls or False)
+
+    def connect(self, **options: Any) -> Session:
+        import tensorsession as ts
+
+        credentials = self.credentials()
+        return ts.connect(str(self.address), token=credentials.token, tls=credentials.tls or False, **options)
+
+    @contextlib.contextmanager
+    def without_session(self) -> Iterator[Callable[[Any], Any]]:
+        """Gives a function from a request to its response. It works on a server too full for one more session."""
+        from tensorsession._transport.connection import Call, Connection
+        from tensorsession._transport.dialer import Dialer
+
+        dialer = Dialer(self.address, "auto", self.credentials())
+        with contextlib.closing(Connection(dialer, _CONNECT_SECONDS, _CONNECT_SECONDS)) as connection:
+            yield lambda request: connection.call(Call(request)).message
+
+
+_OPTIONS = (
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+    setting("--server", type=ADDRESS, help="The server.  [default: 127.0.0.1:8470]"),
+    click.option("--token-file", type=FILE, help="Send this file's first token, and not TENSORSESSION_TOKEN."),
+    click.option("--tls", is_flag=True, help="Use TLS. Each option below implies it."),
+    click.option("--tls-ca", type=FILE, help="Trust these authorities, and not the public ones."),
+    click.option("--tls-client-cert", type=FILE, help="A certificate for mutual TLS."),
+    click.option("--tls-client-key", type=FILE, help="Its private key."),
+    click.option("--tls-server-name", metavar="NAME", help="The name in the server's certificate."),
+)
+
+
+def calls_server(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the shared options. The command gets `remote` and `as_json`."""
+
+    @functools.wraps(command)
+    def with_remote(**options: Any) -> None:
+        command(remote=Remote(*(options.pop(field.name) for field in dataclasses.fields(Remote))), **options)
+
+    for option in reversed(_OPTIONS):
+        with_remote = option(with_remote)
+    return with_remote
+
+
+def report(as_json: bool, result: object, text: str) -> None:
+    click.echo(json.dumps(result) if as_json else text)

@@ -1,0 +1,96 @@
+"""Which tenant a caller is. Every door asks here."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import logging
+import math
+import secrets
+import ssl
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from tensorsession._credentials import DEFAULT_TENANT, load_authorities, load_identity
+from tensorsession.errors import Unauthenticated
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class ServerTls:
+    """Paths of PEM files."""
+
+    cert: str
+    key: str
+    client_ca: str | None = None
+
+    def load(self) -> tuple[grpc.ServerCredentials, ssl.SSLContext]:
+        """For the gRPC port, then for the HTTP port."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        pair = load_identity(context, self.cert, self.key)
+        if self.client_ca is None:
+            return grpc.ssl_server_credentials([pair]), context
+        authorities = load_authorities(context, self.client_ca)
+        context.verify_mode = ssl.CERT_OPTIONAL  # a probe of /healthz has none
+        return grpc.ssl_server_credentials([pair], authorities, require_client_auth=True), context
+
+
+class Admission:
+    """A token decides, then a client certificate, then the anonymous tenant."""
+
+    def __init__(
+        self, tokens: Mapping[str, str] | None = None, anonymous: str | None = None, *, certificates: bool = False
+    ) -> None:
+        self.refusals = 0
+        # Only keyed digests are compared, so the time of a lookup says nothing about a token.
+        self._key = secrets.token_bytes(32)
+        self._tenants = {self._digest(token): tenant for token, tenant in (tokens or {}).items()}
+        self._certificates = certificates
+        self._anonymous = anonymous or (None if tokens or certificates else DEFAULT_TENANT)
+        self._last_warning = -math.inf
+
+    def tenant_of(self, token: str | None, certificate_name: str | None) -> str:
+        if token is not None and self._tenants:
+            tenant = self._tenants.get(self._digest(token))
+            if tenant is None:
+                raise self._refusal("the server does not know this token; use one from its --token-file", "WRONG_TOKEN")
+            return tenant
+        if name := certificate_name or self._anonymous:
+            return name
+        if not self._tenants:
+            raise self._refusal("the server needs a client certificate that has a name", "CLIENT_CERTIFICATE")
+        raise self._refusal(
+            "the server needs a token; set TENSORSESSION_TOKEN, pass token= to ts.connect, or send the metadata "
+            "'authorization: Bearer TOKEN'",
+            "NO_TOKEN",
+        )
+
+    def tenant_of_call(self, context: grpc.aio.ServicerContext[Any, Any]) -> str:
+        token = name = None
+        if self._tenants:
+            for key, value in context.invocation_metadata() or ():
+                if key == "authorization":
+                    scheme, _, rest = str(value).strip().partition(" ")
+                    token = rest.strip() if scheme.lower() == "bearer" else ""
+        if self._certificates:
+            peer = context.auth_context()
+            names = [*peer.get("x509_common_name", ()), *peer.get("x509_subject_alternative_name", ())]
+            name = names[0].decode(errors="backslashreplace") if names else None
+        return self.tenant_of(token, name)
+
+    def _digest(self, token: str) -> bytes:
+        return hmac.digest(self._key, token.encode(errors="replace"), hashlib.sha256)
+
+    def _refusal(self, message: str, reason: str) -> Unauthenticated:
+        self.refusals += 1
+        if time.monotonic() - self._last_warning > _SECONDS_BETWEEN_WARNINGS:
+            self._last_warning = time.monotonic()
+            log.warning("refused a caller", extra={"reason": reason, "refusals": self.refusals})
+        return Unauthenticated(message, reason)

@@ -1,0 +1,185 @@
+"""What a tenant holds and waits for: the source of `ls`, `top` and the status page."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from tensorsession._dtypes import dtype_name
+from tensorsession._text import format_bytes
+from tensorsession.v1 import listing_pb2 as pb
+from tensorsession_server.rpc.call import Call
+from tensorsession_server.rpc.dispatch import handles
+from tensorsession_server.rpc.handlers.maps import describe_map
+from tensorsession_server.sessions import census
+from tensorsession_server.sessions.session import Session
+from tensorsession_server.sessions.tenant import Tenant
+from tensorsession_server.state.queue import Queue
+from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.state.values import size_of
+
+_DEFAULT_LIMIT = 100
+MAX_LIMIT = 1000
+_MAX_HANDLES_SEEN = 100_000
+# Five lists of this size fit in gRPC's default limit on a reply.
+_MAX_LIST_BYTES = 768 * 1024
+_TAKERS_NAMED = 3
+
+
+@handles(pb.ListResourcesRequest)
+def list_resources(call: Call, request: pb.ListResourcesRequest, response: pb.ListResourcesResponse) -> None:
+    response.CopyFrom(listing_of(call.tenant, request.limit or _DEFAULT_LIMIT, tensors=request.tensors))
+
+
+def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> pb.ListResourcesResponse:
+    now, limit = time.time(), min(limit, MAX_LIMIT)
+    sessions = list(tenant.sessions.values())
+    places = list(census.places(tenant))
+    maps = [(place.buffer, place) for place in places if isinstance(place.buffer, StagingMap)]
+    waits = [wait for place in places for wait in census.waits(place)]
+    takers: defaultdict[object, Counter[str]] = defaultdict(Counter)
+    for session in sessions:
+        for take in session.takes:
+            takers[take.staging][session.label] += len(take.items)
+    listing = pb.ListResourcesResponse(
+        tenant=tenant.name,
+        held_bytes=tenant.account.held,
+        used_bytes=tenant.account.used,
+        memory_limit=tenant.account.tightest_limit,
+        session_count=len(sessions),
+        handle_count=sum(len(session.handles) for session in sessions),
+        tensor_array_count=sum(not array.closed for session in sessions for array in session.tensor_arrays.values()),
+        map_count=len(maps),
+        wait_count=len(waits),
+    )
+    largest = heapq.nlargest(limit, sessions, key=lambda session: session.account.held)
+    _fill(listing.sessions, (_session(session, now) for session in largest))
+    fullest = heapq.nlargest(limit, maps, key=lambda pair: pair[0].nbytes)
+    _fill(listing.maps, (_map(staging, place, now) for staging, place in fullest))
+    longest = heapq.nsmallest(limit, waits, key=lambda wait: wait.waiter.since)
+    _fill(listing.waits, (_wait(wait, takers[wait.place.buffer], now) for wait in longest))
+    if tensors:
+        _fill(listing.handles, _handles(sessions, limit, now))
+        _fill(listing.tensor_arrays, _tensor_arrays(sessions, limit, now))
+    return listing
+
+
+def _fill(field: Any, entries: Iterable[Any]) -> None:
+    size = 0
+    for entry in entries:
+        size += entry.ByteSize()
+        if size > _MAX_LIST_BYTES:
+            return
+        field.append(entry)
+
+
+def _age(since: float, now: float) -> float:
+    return round(max(0.0, now - since), 3)
+
+
+def _session(session: Session, now: float) -> pb.ListedSession:
+    return pb.ListedSession(
+        label=session.label,
+        held_bytes=session.account.held,
+        handles=len(session.handles),
+        tensor_arrays=sum(not array.closed for array in session.tensor_arrays.values()),
+        graph_nodes=session.runner.node_count,
+        calls=len(session.calls),
+        taken_items=sum(len(take.items) for take in session.takes),
+        age_seconds=_age(session.created, now),
+    )
+
+
+def _handles(sessions: list[Session], limit: int, now: float) -> Iterable[pb.ListedHandle]:
+    seen = islice(((session, *entry) for session in sessions for entry in session.handles), _MAX_HANDLES_SEEN)
+    for session, handle, tensor, created in heapq.nlargest(limit, seen, key=lambda entry: entry[2].nbytes):
+        yield pb.ListedHandle(
+            label=handle.split(";")[-2][-8:],
+            session=session.label,
+            dtype=dtype_name(tensor.dtype),
+            shape=tensor.shape,
+            held_bytes=size_of(tensor),
+            age_seconds=_age(created, now),
+        )
+
+
+def _tensor_arrays(sessions: list[Session], limit: int, now: float) -> Iterable[pb.ListedTensorArray]:
+    listed = (
+        pb.ListedTensorArray(
+            label=name[-8:],
+            session=session.label,
+            dtype=dtype_name(array.dtype),
+            size=array.size(),
+            held_bytes=array.nbytes,
+            age_seconds=_age(array.created, now),
+        )
+        for session in sessions
+        for name, array in session.tensor_arrays.items()
+        if not array.closed
+    )
+    return heapq.nlargest(limit, islice(listed, MAX_LIMIT), key=lambda entry: entry.held_bytes)
+
+
+def _map(staging: StagingMap, place: census.Place, now: float) -> pb.ListedMap:
+    listed = pb.ListedMap(session=place.owner, age_seconds=_age(staging.created, now))
+    describe_map(staging, place.container, place.name, listed.stats)
+    return listed
+
+
+def _wait(wait: census.Wait, takers: Counter[str], now: float) -> pb.ListedWait:
+    buffer = wait.place.buffer
+    if isinstance(buffer, StagingMap):
+        kind, cause = "map", (_why_no_room(buffer) if wait.producing else _why_no_item(buffer, wait))
+        if buffer.claimed and takers:
+            names = ", ".join(label for label, _ in takers.most_common(_TAKERS_NAMED))
+            others = " and others" if len(takers) > _TAKERS_NAMED else ""
+            cause += f"; session {names}{others} took {_items(len(buffer.claimed))} and has not committed"
+    else:
+        kind = "queue" if isinstance(buffer, Queue) else "staging area"
+        cause = f"it holds {_items(len(buffer.elements))}, " + ("and is full" if wait.producing else "which is too few")
+    return pb.ListedWait(
+        session=wait.waiter.session_id[-8:],
+        producer=wait.producing,
+        kind=kind,
+        container=wait.place.container,
+        name=wait.place.name,
+        key=wait.key,
+        age_seconds=_age(wait.waiter.since, now),
+        cause=cause,
+    )
+
+
+def _items(count: int) -> str:
+    return "1 item" if count == 1 else f"{count} items"
+
+
+def _why_no_room(staging: StagingMap) -> str:
+    count = len(staging.ready) + len(staging.claimed)
+    if staging.memory_limit and not (staging.capacity and count >= staging.capacity):
+        cause = f"the map has no room, at {format_bytes(staging.nbytes)} of {format_bytes(staging.memory_limit)}"
+    else:
+        cause = f"the map has no room, at {count} of {_items(staging.capacity or 0)}"
+    if staging.incomplete:
+        cause += f"; fields are missing from {_items(len(staging.incomplete))}"
+    return cause if staging.total_popped or staging.claimed else f"{cause}; nothing has ever been popped from it"
+
+
+def _why_no_item(staging: StagingMap, wait: census.Wait) -> str:
+    if wait.key in staging.incomplete:
+        return f"item {wait.key} lacks some of its fields"
+    if wait.key in staging.claimed:
+        return f"item {wait.key} is taken"
+    if not (staging.total_put or staging.incomplete):
+        return "nothing has ever been put in this map; check its name, and that a producer is running"
+    if wait.key is not None:
+        jammed = next(staging.waiting_producers(), None) is not None
+        return f"there is no item {wait.key}" + (", and it cannot come while other items fill the map" * jammed)
+    if len(staging.ready) >= wait.waiter.want.least:
+        return "an earlier consumer is waiting for a larger batch"
+    if staging.ready:
+        return f"it wants {wait.waiter.want.least} items, and the map has {len(staging.ready)}"
+    return f"fields are missing from {_items(len(staging.incomplete))}" if staging.incomplete else "the map is empty"
