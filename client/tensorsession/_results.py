@@ -83,6 +83,7 @@ class MapStats:
     capacity: int | None
     memory_limit: int | None
     ordered: bool
+    durable: bool
     closed: bool
     size: int
     incomplete_size: int

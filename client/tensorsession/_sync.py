@@ -111,6 +111,7 @@ class Session(session.SessionBase):
     tensor_array_close = blocking(tensor_array.tensor_array_close)
     map_clear = blocking(session.map_clear)
     stats = blocking(session.stats)
+    snapshot = blocking(session.snapshot)
 
     def tensor_array(
         self,
@@ -134,13 +135,15 @@ class Session(session.SessionBase):
         capacity: int | None = None,
         memory_limit: int | str | None = None,
         ordered: bool | None = None,
+        durable: bool | None = None,
     ) -> StagingMap:
         """The map of this name, which all sessions share and which outlives them; with no name, this session's own.
 
         Puts wait while it has `capacity` items or `memory_limit` bytes (such as "2GiB"); 0 is no limit. A setting
-        is unset until some client states it, and to state another is an error.
+        is unset until some client states it, and to state another is an error. A `durable` map has each change on
+        disk before the call returns; it needs a `shared_name`, and a server with `--state-dir`.
         """
-        settings = shared_name, container, capacity, memory_limit, ordered
+        settings = shared_name, container, capacity, memory_limit, ordered, durable
         return drive(self._connection, staging_map.open_map(StagingMap, self._client, *settings))
 
     def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:

@@ -100,6 +100,7 @@ class Session(session.SessionBase):
     tensor_array_close = awaitable(tensor_array.tensor_array_close)
     map_clear = awaitable(session.map_clear)
     stats = awaitable(session.stats)
+    snapshot = awaitable(session.snapshot)
 
     async def tensor_array(
         self,
@@ -124,9 +125,10 @@ class Session(session.SessionBase):
         capacity: int | None = None,
         memory_limit: int | str | None = None,
         ordered: bool | None = None,
+        durable: bool | None = None,
     ) -> StagingMap:
         """As `tensorsession.Session.staging_map`."""
-        settings = shared_name, container, capacity, memory_limit, ordered
+        settings = shared_name, container, capacity, memory_limit, ordered, durable
         return await await_operation(self._connection, staging_map.open_map(StagingMap, self._client, *settings))
 
     async def close(self) -> None:

@@ -131,6 +131,12 @@ def map_clear(
     return from_fields(MapClearResult, (yield Call(MapClearRequest(map=ref))).message)  # type: ignore[no-any-return]
 
 
+def snapshot(self: Attached) -> Op[None]:
+    """Has the server save all of its state to its `--state-dir`, and returns once that is on disk."""
+    yield from self._client.keeper.flush()
+    yield Call(pb.SnapshotRequest(session_id=self._client.session_id))
+
+
 def stats(self: Attached) -> Op[Stats]:
     """What the server holds now."""
     yield from self._client.keeper.flush()

@@ -51,6 +51,7 @@ def open_map(
     capacity: int | None,
     memory_limit: int | str | None,
     ordered: bool | None,
+    durable: bool | None,
 ) -> Op[M]:
     ref = pb.MapRef(
         session_id=client.session_id,
@@ -61,6 +62,8 @@ def open_map(
     )
     if ordered is not None:
         ref.ordered = bool(ordered)
+    if durable is not None:
+        ref.durable = bool(durable)
     yield Call(pb.MapStatsRequest(map=ref))
     return kind(client, ref)
 

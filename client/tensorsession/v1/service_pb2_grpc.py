@@ -98,6 +98,11 @@ class SessionServiceStub(object):
                 request_serializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesRequest.SerializeToString,
                 response_deserializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesResponse.FromString,
                 _registered_method=True)
+        self.Snapshot = channel.unary_unary(
+                '/tensorsession.v1.SessionService/Snapshot',
+                request_serializer=tensorsession_dot_v1_dot_session__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_session__pb2.SnapshotResponse.FromString,
+                _registered_method=True)
         self.TensorArrayCreate = channel.unary_unary(
                 '/tensorsession.v1.SessionService/TensorArrayCreate',
                 request_serializer=tensorsession_dot_v1_dot_tensor__array__pb2.TensorArrayCreateRequest.SerializeToString,
@@ -301,6 +306,14 @@ class SessionServiceServicer(object):
 
     def ListResources(self, request, context):
         """Lists sessions, handles, TensorArrays, maps and blocked operations. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Snapshot(self, request, context):
+        """Saves the server's state to its --state-dir, and answers once that is on disk. FAILED_PRECONDITION: it has none.
+        RESOURCE_EXHAUSTED: the disk is full, and the last snapshot stays. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -536,6 +549,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.ListResources,
                     request_deserializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesRequest.FromString,
                     response_serializer=tensorsession_dot_v1_dot_listing__pb2.ListResourcesResponse.SerializeToString,
+            ),
+            'Snapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.Snapshot,
+                    request_deserializer=tensorsession_dot_v1_dot_session__pb2.SnapshotRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_session__pb2.SnapshotResponse.SerializeToString,
             ),
             'TensorArrayCreate': grpc.unary_unary_rpc_method_handler(
                     servicer.TensorArrayCreate,
@@ -960,6 +978,33 @@ class SessionService(object):
             '/tensorsession.v1.SessionService/ListResources',
             tensorsession_dot_v1_dot_listing__pb2.ListResourcesRequest.SerializeToString,
             tensorsession_dot_v1_dot_listing__pb2.ListResourcesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Snapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/Snapshot',
+            tensorsession_dot_v1_dot_session__pb2.SnapshotRequest.SerializeToString,
+            tensorsession_dot_v1_dot_session__pb2.SnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

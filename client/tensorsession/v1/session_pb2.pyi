@@ -238,3 +238,15 @@ class GetStatsResponse(_message.Message):
     session: SessionStats
     epoch: int
     def __init__(self, held_bytes: _Optional[int] = ..., kept_reply_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[int] = ..., waiters: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[_staging_map_pb2.MapStats, _Mapping]]] = ..., session: _Optional[_Union[SessionStats, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class SnapshotRequest(_message.Message):
+    __slots__ = ("session_id",)
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    def __init__(self, session_id: _Optional[str] = ...) -> None: ...
+
+class SnapshotResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...

@@ -24,20 +24,22 @@ ITEM_FORM_TUPLE: ItemForm
 ITEM_FORM_DICT: ItemForm
 
 class MapRef(_message.Message):
-    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered")
+    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered", "durable")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ORDERED_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     shared_name: str
     container: str
     capacity: int
     memory_limit: int
     ordered: bool
-    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ...) -> None: ...
+    durable: bool
+    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ...) -> None: ...
 
 class MapItem(_message.Message):
     __slots__ = ("key", "fields", "form")
@@ -60,7 +62,7 @@ class MapItemStack(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[int]] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ...) -> None: ...
 
 class MapStats(_message.Message):
-    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped")
+    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped", "durable")
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +77,7 @@ class MapStats(_message.Message):
     WAITING_CONSUMERS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_PUT_FIELD_NUMBER: _ClassVar[int]
     TOTAL_POPPED_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     container: str
     shared_name: str
     capacity: int
@@ -89,7 +92,8 @@ class MapStats(_message.Message):
     waiting_consumers: int
     total_put: int
     total_popped: int
-    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ...) -> None: ...
+    durable: bool
+    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ...) -> None: ...
 
 class MapPutRequest(_message.Message):
     __slots__ = ("map", "item", "all_fields", "timeout", "call_id")
