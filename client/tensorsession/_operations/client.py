@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import math
 import os
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tensorsession._address import Address
 from tensorsession._arguments import duration, set_duration, text
@@ -47,6 +47,9 @@ class Client:
             math.inf if seconds is None else seconds
             for seconds in (duration(timeout), duration(reconnect_timeout, "reconnect_timeout"))
         )
+        # With which another process can `connect` as this one did.
+        self.options: dict[str, Any] = {"transport": transport, "reconnect_timeout": reconnect_timeout}
+        self.options.update(token=credentials.token, tls=credentials.tls or False)
         self.sent_nodes = SentNodes()
         self.closed = False
         self.close_on_exit = close_on_exit
