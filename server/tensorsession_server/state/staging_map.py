@@ -348,9 +348,6 @@ class StagingMap:
         return key
 
     def _add_part(self, part: Item) -> None:
-        if part.key in self.ready or part.key in self.claimed:
-            self._drop(part)
-            return
         item = self.incomplete.setdefault(part.key, part)
         if item is not part:
             item.fields = dict(sorted((item.fields | item.placed(part)).items()))
