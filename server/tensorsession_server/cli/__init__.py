@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tensorsession_server.cli import demo, health, serve
+from tensorsession_server.cli import check, demo, health, serve
 
 
 class _Commands(click.Group):
@@ -32,5 +32,5 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines would repeat our errors, in neither log format
 
 
-for _command in (serve.serve, serve.embedded, health.health, demo.demo):
+for _command in (serve.serve, serve.embedded, health.health, check.check, demo.demo):
     main.add_command(_command)

@@ -78,6 +78,11 @@ class Planner:
         except Unimplemented:
             raise unimplemented(self._missing) from None
 
+    def bind_alone(self, node: Node) -> None:
+        """Raises what a plan would for this node's attributes, and for the functions that it calls."""
+        self._room = _EXPANSION_ALLOWANCE + _EXPANSION_FACTOR * self._graph.node_count
+        self._bind(node, node.name, None)
+
     def _lay_out(self, layout: Layout, scope: str, bound: dict[_Key, Operation]) -> Program:
         operations: dict[str, Operation] = {}
         complete = True
