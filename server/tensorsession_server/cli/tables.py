@@ -1,0 +1,115 @@
+"""A listing as lines of text, or as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from google.protobuf.message import Message
+
+from tensorsession._text import format_bytes
+from tensorsession.v1 import listing_pb2 as pb
+from tensorsession_server.rpc import readings
+from tensorsession_server.rpc.readings import Sample, format_age
+
+
+class _Table(NamedTuple):
+    """A heading that starts with "#" is that of a column of numbers."""
+
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    total: int
+
+    def lines(self, most: int | None) -> list[str]:
+        shown = self.rows[:most]
+        cells = [[heading.lstrip("#") for heading in self.headings], *([*map(str, row)] for row in shown)]
+        columns = [
+            [cell.rjust(width) if heading.startswith("#") else cell.ljust(width) for cell in column]
+            for heading, column in zip(self.headings, zip(*cells, strict=True), strict=True)
+            for width in [max(map(len, column))]
+        ]
+        more = [f"and {self.total - len(shown):,} more"] if self.total > len(shown) else []
+        return ["", *("  ".join(row).rstrip() for row in zip(*columns, strict=True)), *more]
+
+
+def as_json(value: Any) -> Any:
+    """Unlike protobuf's JSON, it has every field, null for one that is absent, and numbers as numbers."""
+    if isinstance(value, Message):
+        return {
+            field.name: None
+            if field.has_presence and not value.HasField(field.name)
+            else as_json(getattr(value, field.name))
+            for field in value.DESCRIPTOR.fields
+        }
+    return value if isinstance(value, str | int | float) else [as_json(each) for each in value]
+
+
+def lines(
+    listing: pb.ListResourcesResponse, samples: tuple[Sample, Sample] | None = None, height: int | None = None
+) -> list[str]:
+    """With `samples`, maps have rates in place of totals. With `height`, tables share that many lines."""
+    summary = (
+        f"Tenant {readings.printable(listing.tenant)}: {format_bytes(listing.held_bytes)} of tensors, "
+        f"{format_bytes(listing.used_bytes)} used of {format_bytes(listing.memory_limit)}"
+    )
+    every = _maps(listing, samples), _waits(listing), _sessions(listing), _handles(listing), _tensor_arrays(listing)
+    tables = [table for table in every if table.rows]
+    most = height
+    while height and most and most > 1 and sum(min(len(table.rows), most) + 3 for table in tables) >= height:
+        most -= 1
+    return [summary, *(line for table in tables for line in table.lines(most))]
+
+
+def _size_and_age(entry: Any) -> tuple[str, str]:
+    return format_bytes(entry.held_bytes), format_age(entry.age_seconds)
+
+
+def _maps(listing: pb.ListResourcesResponse, samples: tuple[Sample, Sample] | None) -> _Table:
+    rows = []
+    for listed in listing.maps:
+        stats = listed.stats
+        flow: Sequence[object] = stats.total_put, stats.total_popped
+        if samples is not None:
+            rates = readings.rates(*samples, readings.map_key(listed))
+            flow = ("-", "-") if rates is None else [*map(readings.format_rate, rates)]
+        items = f"{readings.depth(listed)}/{stats.capacity}" if stats.capacity else readings.depth(listed)
+        size, age = format_bytes(stats.held_bytes), format_age(listed.age_seconds)
+        rows.append((readings.map_name(listed), items, *flow, size, age, ", ".join(readings.map_states(listed))))
+    flow_headings = ("#PUTS", "#POPS") if samples is None else ("#PUTS/S", "#POPS/S")
+    return _Table(("MAP", "#ITEMS", *flow_headings, "#SIZE", "#AGE", "STATE"), rows, listing.map_count)
+
+
+def _waits(listing: pb.ListResourcesResponse) -> _Table:
+    rows = [
+        (
+            wait.session or "-",
+            f"{readings.waiting_for(wait)} in {wait.kind} {readings.place_name(wait.container, wait.name)}",
+            format_age(wait.age_seconds),
+            wait.cause,
+        )
+        for wait in listing.waits
+    ]
+    return _Table(("BLOCKED", "WAITS FOR", "#AGE", "BECAUSE"), rows, listing.wait_count)
+
+
+def _sessions(listing: pb.ListResourcesResponse) -> _Table:
+    rows = [
+        (
+            each.label,
+            *(each.handles, each.tensor_arrays, each.graph_nodes, each.calls, each.taken_items),
+            *_size_and_age(each),
+        )
+        for each in listing.sessions
+    ]
+    headings = "SESSION", "#HANDLES", "#ARRAYS", "#NODES", "#CALLS", "#TAKEN", "#SIZE", "#AGE"
+    return _Table(headings, rows, listing.session_count)
+
+
+def _handles(listing: pb.ListResourcesResponse) -> _Table:
+    rows = [(each.label, each.session, each.dtype, tuple(each.shape), *_size_and_age(each)) for each in listing.handles]
+    return _Table(("HANDLE", "SESSION", "DTYPE", "SHAPE", "#SIZE", "#AGE"), rows, listing.handle_count)
+
+
+def _tensor_arrays(listing: pb.ListResourcesResponse) -> _Table:
+    rows = [(each.label, each.session, each.dtype, each.size, *_size_and_age(each)) for each in listing.tensor_arrays]
+    return _Table(("ARRAY", "SESSION", "DTYPE", "#ELEMENTS", "#SIZE", "#AGE"), rows, listing.tensor_array_count)

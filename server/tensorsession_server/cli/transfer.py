@@ -1,0 +1,209 @@
+"""`tensorsession put` and `tensorsession get`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorsession_server.cli.options import TIME
+from tensorsession_server.cli.remote import Remote, calls_server, report
+
+if TYPE_CHECKING:
+    from tensorsession import Session
+    from tensorsession._dtypes import Array
+
+_REDRAW_SECONDS = 0.1
+
+
+def _where(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--session", "session_id", metavar="ID", help="The session of the handles."),
+        click.option("--timeout", type=TIME, help="How long to wait on the map.  [default: for ever]"),
+        click.option("--key", type=int, help="The item's key."),
+        click.option("--container", default="", metavar="NAME", help="The map's container."),
+        click.option("--map", "map_name", metavar="NAME", help="A shared staging map."),
+        click.argument("file", type=click.Path(dir_okay=False, readable=False, path_type=Path)),
+    ):
+        command = option(command)
+    return command
+
+
+def _check_where(map_name: str | None, session_id: str | None, *for_map: object) -> None:
+    if map_name is not None and (session_id is not None or not map_name):
+        raise click.UsageError("--map needs a name, and does not go with --session")
+    if map_name is None and any(value not in (None, "") for value in for_map):
+        raise click.UsageError("--container, --key and --timeout go with --map")
+
+
+@click.command()
+@_where
+@calls_server
+def put(
+    remote: Remote,
+    as_json: bool,
+    file: Path,
+    map_name: str | None,
+    container: str,
+    key: int | None,
+    timeout: float | None,
+    session_id: str | None,
+) -> None:
+    """Send an .npy, .npz or .safetensors file to the server.
+
+    With --map, the file becomes one item, and the server chooses a key unless you do. Otherwise each tensor gets a
+    handle, in the --session or in a new one, which stays until its lease passes.
+
+    \b
+      tensorsession put batch.npz --map rollouts
+      tensorsession put weights.safetensors --json
+    """
+    from tensorsession._text import format_bytes
+    from tensorsession_server.cli.tensor_files import read_tensors
+    from tensorsession_server.rpc.readings import printable
+
+    _check_where(map_name, session_id, container, key, timeout)
+    tensors = read_tensors(file)
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    if map_name is not None:
+        with remote.connect() as session, _progress(session, "Sending", size):
+            staging = session.staging_map(shared_name=map_name, container=container)
+            key = staging.put(key, _as_item(tensors), timeout=timeout)
+        report(as_json, {"key": key, "bytes": size}, f"Put {format_bytes(size)} as item {key}")
+        return
+    session = remote.connect(session_id=session_id, close_on_exit=False)
+    try:
+        with _progress(session, "Sending", size):
+            handles = {name or file.stem: session.put(tensor) for name, tensor in tensors.items()}
+    except BaseException:
+        session.close()  # so that half of a file does not stay
+        raise
+    exported = {name: handle.export() for name, handle in handles.items()}
+    lines = [f"Session: {session.id}", *(f"{printable(name)}: {handle}" for name, handle in exported.items())]
+    report(as_json, {"session_id": session.id, "handles": exported, "bytes": size}, "\n".join(lines))
+
+
+@click.command()
+@_where
+@click.option("--peek", is_flag=True, help="Leave the item in the map. It needs --key.")
+@click.option("--handle", "handles", metavar="[NAME=]HANDLE", multiple=True, help="A tensor to get. Repeatable.")
+@calls_server
+def get(
+    remote: Remote,
+    as_json: bool,
+    file: Path,
+    map_name: str | None,
+    container: str,
+    key: int | None,
+    timeout: float | None,
+    session_id: str | None,
+    peek: bool,
+    handles: tuple[str, ...],
+) -> None:
+    """Write a map's item, or tensors, to an .npy, .npz or .safetensors file.
+
+    With --map, it waits for the next item, or for that of --key. The item leaves the map only when the file is whole.
+
+    \b
+      tensorsession get batch.npz --map rollouts --timeout 30s
+      tensorsession get w.npy --session ID --handle 'HANDLE'
+    """
+    from tensorsession._text import format_bytes
+    from tensorsession_server.cli.tensor_files import check_output, described, write_tensors
+
+    _check_where(map_name, session_id, container, key, timeout)
+    if bool(handles) != (session_id is not None) or (map_name is None and not handles):
+        raise click.UsageError("say what to get: --map NAME, or --session ID with --handle HANDLE")
+    if peek and key is None:
+        raise click.UsageError("--peek needs --key")
+    check_output(file)
+    with remote.connect(session_id=session_id) as session, contextlib.ExitStack() as taken:
+        if map_name is None:
+            tensors = _get_handles(session, handles)
+        else:
+            staging = session.staging_map(shared_name=map_name, container=container)
+            stats = staging.stats()
+            with _progress(session, "Receiving", stats.held_bytes // max(1, stats.size + stats.taken)):
+                if key is None:
+                    ((key, item),) = taken.enter_context(staging.take(timeout=timeout))
+                else:  # a take cannot name a key
+                    item = staging.peek(key, timeout=timeout)[1]
+                    if not peek:
+                        taken.push(lambda failure, *_: None if failure else _remove(staging.pop, key))
+            tensors = _as_tensors(item)
+        write_tensors(file, tensors)
+    size = file.stat().st_size
+    result = {"key": key, "tensors": {name: described(tensor) for name, tensor in tensors.items()}}
+    report(as_json, result, f"Wrote {'' if key is None else f'item {key}, '}{format_bytes(size)}, to {file}")
+
+
+def _remove(pop: Callable[..., object], key: int | None) -> None:
+    from tensorsession.errors import DeadlineExceeded, OutOfRange
+
+    try:
+        pop(key, timeout=0)
+    except (DeadlineExceeded, OutOfRange):
+        raise click.ClickException(f"the file is written, but another consumer has had item {key} too") from None
+
+
+def _get_handles(session: Session, given: tuple[str, ...]) -> dict[str, Array]:
+    parts = [each.rpartition("=") for each in given]
+    handles = {name or f"arr_{number}": session.handle(text) for number, (name, _, text) in enumerate(parts)}
+    if len(handles) < len(given):
+        raise click.UsageError("two of --handle have the same name")
+    size = sum(math.prod(handle.shape) * handle.dtype.itemsize for handle in handles.values())
+    with _progress(session, "Receiving", size):
+        return {name: session.get(handle) for name, handle in handles.items()}
+
+
+def _as_item(tensors: dict[str, Array]) -> object:
+    """A "/" in a name is nesting."""
+    if list(tensors) == [""]:
+        return tensors[""]
+    item: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        *parents, leaf = name.split("/")
+        level = item
+        for parent in parents:
+            level = level.setdefault(parent, {}) if isinstance(level, dict) else level
+        if not isinstance(level, dict) or leaf in level:
+            raise click.UsageError(f"the name {name!r} is part of another, or another of it; an item cannot nest so")
+        level[leaf] = tensor
+    return item
+
+
+def _as_tensors(item: object) -> dict[str, Array]:
+    from tensorsession._operations.map_items import flatten
+
+    _, names, values = flatten(item)
+    return {name or f"arr_{number}": values[number] for number, name in enumerate(names)}
+
+
+@contextlib.contextmanager
+def _progress(session: Session, label: str, size: int) -> Iterator[None]:
+    """A bar on a terminal, which follows the bytes that the connection carries."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    connection, done, length = session._connection, threading.Event(), max(size, 1)
+    start = connection.moved_bytes
+    with click.progressbar(length=length, label=label, file=sys.stderr) as bar:
+
+        def follow() -> None:
+            while not done.wait(_REDRAW_SECONDS):
+                bar.update(max(0, min(connection.moved_bytes - start, length - 1) - bar.pos))
+
+        follower = threading.Thread(target=follow)
+        follower.start()
+        try:
+            yield
+        finally:
+            done.set()
+            follower.join()
+        bar.update(length - bar.pos)

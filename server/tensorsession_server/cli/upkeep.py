@@ -1,0 +1,63 @@
+"""`tensorsession clear`, `snapshot` and `completion`."""
+
+from __future__ import annotations
+
+import click
+
+from tensorsession_server.cli.remote import Remote, calls_server, report
+
+
+@click.command()
+@click.argument("name")
+@click.option("--container", default="", metavar="NAME", help="The map's container.")
+@calls_server
+def clear(remote: Remote, as_json: bool, name: str, container: str) -> None:
+    """Drop every item of the shared map NAME.
+
+    Blocked puts go in, blocked pops wait on, and a closed map opens. If there is no such map, it exits with 1.
+    """
+    from tensorsession._arguments import text
+    from tensorsession._text import format_bytes, quote
+    from tensorsession.v1.staging_map_pb2 import MapClearRequest, MapRef
+
+    if not name:
+        raise click.UsageError("NAME is empty; `tensorsession ls` shows the maps")
+    with remote.without_session() as call:
+        reply = call(
+            MapClearRequest(map=MapRef(shared_name=text(name, "NAME"), container=text(container, "container")))
+        )
+    if reply.found or as_json:
+        result = {"found": reply.found, "dropped_items": reply.dropped_items, "dropped_bytes": reply.dropped_bytes}
+        plural = "s" * (reply.dropped_items != 1)
+        report(as_json, result, f"Dropped {reply.dropped_items:,} item{plural}, {format_bytes(reply.dropped_bytes)}")
+    if not reply.found:
+        raise click.ClickException(f"there is no map {quote(name)}; `tensorsession ls` shows the maps")
+
+
+@click.command()
+@calls_server
+def snapshot(remote: Remote, as_json: bool) -> None:
+    """Have the server write a snapshot now.
+
+    It ends when the snapshot is on disk. The server needs --state-dir.
+    """
+    from tensorsession.v1.session_pb2 import SnapshotRequest
+
+    with remote.without_session() as call:
+        call(SnapshotRequest())
+    report(as_json, {"saved": True}, "The snapshot is on disk")
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print a script that completes commands and options.
+
+    \b
+      eval "$(tensorsession completion bash)"    # in ~/.bashrc; likewise for zsh
+      tensorsession completion fish | source
+    """
+    from click.shell_completion import shell_complete
+
+    shell_complete(context.find_root().command, {}, "tensorsession", "_TENSORSESSION_COMPLETE", f"{shell}_source")
