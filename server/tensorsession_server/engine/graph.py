@@ -59,6 +59,13 @@ def output_count(node: Node) -> int | None:
     return None
 
 
+def _known_fields(function: bytes) -> bytes:
+    """TensorFlow's client sends its whole library each time, with the maps that we do not declare in any order."""
+    proto = graph_pb2.FunctionDef.FromString(function)
+    proto.DiscardUnknownFields()
+    return proto.SerializeToString(deterministic=True)
+
+
 @dataclass
 class Addition:
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -138,7 +145,7 @@ class Graph:
             if known is None:
                 self._count(addition, len(function.node_def))
                 addition.functions[name] = encoded
-            elif known != encoded:
+            elif known != encoded and _known_fields(known) != _known_fields(encoded):
                 raise InvalidArgument(f"the graph has a different function named {quote(name)}", "MALFORMED_GRAPH")
 
     def _read_nodes(self, proto: graph_pb2.GraphDef, addition: Addition, skip_identical: bool) -> None:
