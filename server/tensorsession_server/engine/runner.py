@@ -69,6 +69,11 @@ class Runner:
     def graph_def(self) -> graph_pb2.GraphDef:
         return self._graph.proto()
 
+    def encoded_graph(self) -> tuple[list[bytes], list[bytes], int]:
+        """Its serialized nodes and functions, uncopied, and its producer's version."""
+        graph = self._graph
+        return [node.encoded for node in graph.nodes.values()], list(graph.functions.values()), graph.producer
+
     def check(self, feed_names: Iterable[str], fetches: Iterable[str], targets: Iterable[str]) -> bool:
         """Raises what a run would raise before it starts. Returns whether the run touches state."""
         return self._plan((tuple(feed_names), tuple(fetches), tuple(targets))).program.stateful

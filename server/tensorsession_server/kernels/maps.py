@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,15 @@ from tensorsession_server.state.map_items import Item, Layout
 from tensorsession_server.state.shared_maps import open_map_for_op
 from tensorsession_server.state.staging_map import StagingMap
 from tensorsession_server.state.values import compact
+
+T = TypeVar("T")
+
+
+async def _once_committed(staging: StagingMap, result: T) -> T:
+    """A graph sees no change to a durable map that a crash could undo."""
+    if staging.journal is not None:
+        await staging.journal.committed()
+    return result
 
 
 def _key(key: Index, *, any_rank: bool = False) -> int:
@@ -82,6 +92,7 @@ def _register(prefix: str, ordered: bool) -> None:
                 )
         fields = dict(zip(components, map(compact, values), strict=True))
         await staging.put([Item(_key(key, any_rank=True), Layout.unnamed(len(dtypes)), fields)], None, keep_first=True)
+        await _once_committed(staging, None)
 
     @kernel(f"{prefix}Peek", outputs="dtypes")
     async def peek(
@@ -91,7 +102,8 @@ def _register(prefix: str, ordered: bool) -> None:
         staging = find(context, container, shared_name or node_name, capacity, memory_limit)
         components = _components(indices, len(dtypes))
         item = await staging.peek(_key(key), None)
-        return [item.fields[position] for position in _positions(item, components, dtypes)]
+        values = [item.fields[position] for position in _positions(item, components, dtypes)]
+        return await _once_committed(staging, values)
 
     @kernel(f"{prefix}Unstage", outputs="dtypes")
     async def unstage(
@@ -100,7 +112,8 @@ def _register(prefix: str, ordered: bool) -> None:
     ) -> list[AnyArray]:
         staging = find(context, container, shared_name or node_name, capacity, memory_limit)
         components = _components(indices, len(dtypes))
-        return _unstage(staging, await staging.claim_key(_key(key), None), components, dtypes)
+        item = await staging.claim_key(_key(key), None)
+        return await _once_committed(staging, _unstage(staging, item, components, dtypes))
 
     @kernel(f"{prefix}UnstageNoKey", outputs="dtypes", output_names=("key", "values"))
     async def unstage_no_key(
@@ -110,30 +123,33 @@ def _register(prefix: str, ordered: bool) -> None:
         staging = find(context, container, shared_name or node_name, capacity, memory_limit)
         components = _components(indices, len(dtypes))
         (item,) = await staging.claim(1, 1, None)
-        return np.array(item.key, np.int64), _unstage(staging, item, components, dtypes)
+        values = _unstage(staging, item, components, dtypes)
+        return np.array(item.key, np.int64), await _once_committed(staging, values)
 
-    @kernel(f"{prefix}Size")
-    def size(
+    @kernel(f"{prefix}Size", blocks=False)
+    async def size(
         context: Context, *, node_name: str,
         capacity: int = 0, memory_limit: int = 0, container: str = "", shared_name: str = "",
     ) -> AnyArray:
         staging = find(context, container, shared_name or node_name, capacity, memory_limit)
-        return np.array(len(staging.ready), np.int32)
+        return await _once_committed(staging, np.array(len(staging.ready), np.int32))
 
-    @kernel(f"{prefix}IncompleteSize")
-    def incomplete_size(
+    @kernel(f"{prefix}IncompleteSize", blocks=False)
+    async def incomplete_size(
         context: Context, *, node_name: str,
         capacity: int = 0, memory_limit: int = 0, container: str = "", shared_name: str = "",
     ) -> AnyArray:
         staging = find(context, container, shared_name or node_name, capacity, memory_limit)
-        return np.array(len(staging.incomplete), np.int32)
+        return await _once_committed(staging, np.array(len(staging.incomplete), np.int32))
 
-    @kernel(f"{prefix}Clear")
-    def clear(
+    @kernel(f"{prefix}Clear", blocks=False)
+    async def clear(
         context: Context, *, node_name: str,
         capacity: int = 0, memory_limit: int = 0, container: str = "", shared_name: str = "",
     ) -> None:
-        find(context, container, shared_name or node_name, capacity, memory_limit).clear()
+        staging = find(context, container, shared_name or node_name, capacity, memory_limit)
+        staging.clear()
+        await _once_committed(staging, None)
     # fmt: on
 
 

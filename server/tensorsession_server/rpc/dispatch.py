@@ -36,6 +36,13 @@ def intercept(replace: Callable[[str, Handler], Handler]) -> None:
         _handlers[request_type] = replace(request_type.__name__.removesuffix("Request"), handler)
 
 
+def server_restarted() -> Aborted:
+    return Aborted(
+        "the server restarted while this call was under way, so it may or may not have run; it was not run again",
+        "SERVER_RESTARTED",
+    )
+
+
 def begin(method: Method, request: Any, call: Call) -> Reply | Error | Running:
     """The outcome, if there is no wait for it. The caller of a `Running` call leaves it if it stops listening."""
     caller, sequence = None, 0
@@ -43,12 +50,9 @@ def begin(method: Method, request: Any, call: Call) -> Reply | Error | Running:
         call_id = request.call_id
         sequence = call_id.sequence
         try:
-            if call_id.retry_of_epoch not in (0, call.tenant.epoch):
-                raise Aborted(
-                    "the server restarted while this call was under way, so it may or may not have run; it was not "
-                    "run again",
-                    "SERVER_RESTARTED",
-                )
+            # With a state directory, stored_calls.py decides.
+            if call_id.retry_of_epoch not in (0, call.tenant.epoch) and call.tenant.storage is None:
+                raise server_restarted()
             caller = call.tenant.replies.caller(call_id)
         except Error as error:
             return _detached(error)

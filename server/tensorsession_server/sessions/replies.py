@@ -16,7 +16,7 @@ from tensorsession_server.state.ledger import Account
 MAX_CLIENTS = 100_000
 MAX_NAME_LENGTH = 64
 # No client retries a call for longer than this.
-_RETRY_WINDOW_SECONDS = 3600
+RETRY_WINDOW_SECONDS = 3600
 _REPLY_OVERHEAD = 300
 
 
@@ -51,7 +51,7 @@ class Caller:
         self.last_seen = 0.0
 
 
-def _not_kept() -> Aborted:
+def not_kept() -> Aborted:
     return Aborted(
         "this call may have run already, and its reply is no longer kept, so it was not run again; check the state, "
         "or raise --max-kept-replies",
@@ -78,14 +78,14 @@ class KeptReplies:
         elif not 0 < len(name) <= MAX_NAME_LENGTH or not sequence:
             raise InvalidArgument(f"call_id needs a client of 1 to {MAX_NAME_LENGTH} bytes, and a sequence from 1")
         elif call_id.retry_of_epoch and now < self._unsure_until:
-            raise _not_kept()
+            raise not_kept()
         else:
             self._forget_callers(now)
             caller = self._callers[name] = Caller()
         caller.last_seen = now
         self._acknowledge(caller, call_id.acknowledged_below)
         if sequence < caller.forgotten_below and sequence not in caller.calls:
-            raise _not_kept()
+            raise not_kept()
         return caller
 
     def acknowledge(self, call_id: CallId) -> None:
@@ -132,12 +132,12 @@ class KeptReplies:
     def _forget_callers(self, now: float) -> None:
         while self._callers:
             name, caller = next(iter(self._callers.items()))
-            if len(self._callers) < MAX_CLIENTS and now - caller.last_seen < _RETRY_WINDOW_SECONDS:
+            if len(self._callers) < MAX_CLIENTS and now - caller.last_seen < RETRY_WINDOW_SECONDS:
                 return
             if any(isinstance(call, Running) for call in caller.calls.values()) and len(self._callers) < MAX_CLIENTS:
                 caller.last_seen = now  # it waits, however long ago it came
                 self._callers.move_to_end(name)
                 continue
-            self._unsure_until = max(self._unsure_until, caller.last_seen + _RETRY_WINDOW_SECONDS)
+            self._unsure_until = max(self._unsure_until, caller.last_seen + RETRY_WINDOW_SECONDS)
             self._acknowledge(caller, 2**64)
             del self._callers[name]

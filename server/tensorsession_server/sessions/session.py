@@ -38,6 +38,8 @@ class Session:
         self.created = time.time()
         self.last_used = time.monotonic()
         self.closed = False
+        # Whether it came back from a crash, and its client has yet to be told.
+        self.restored = False
         self.account = Account("the session", limits.max_session_memory, "--max-session-memory", containers.account)
         self.account.charge(_SESSION_OVERHEAD)
         self.handles = HandleTable(self.account)

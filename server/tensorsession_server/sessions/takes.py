@@ -68,6 +68,9 @@ class Takes:
             if peer.ended:
                 peer.give_back_all()
 
+    def map_of(self, name: str) -> StagingMap | None:
+        return self._takes[name].staging if name in self._takes else None
+
     def commit(self, name: str, count: int | None) -> None:
         take = self._takes.get(name)
         if take is None:

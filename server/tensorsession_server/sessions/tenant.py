@@ -9,9 +9,10 @@ import time
 from collections import OrderedDict
 
 from tensorsession._text import format_bytes
-from tensorsession.errors import InvalidArgument, NotFound, ResourceExhausted
+from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession_server.limits import Limits
+from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.replies import KeptReplies
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer
@@ -35,8 +36,14 @@ class Tenant:
         self.replies = KeptReplies(self.account, limits.max_kept_replies)
         self.sessions: dict[str, Session] = {}
         self.peers: dict[str, Peer] = {}
+        self.storage: Storage | None = None
         self._lease_timers: dict[str, asyncio.TimerHandle] = {}
         self._endings: OrderedDict[str, tuple[str, str]] = OrderedDict()
+
+    def require_storage(self, what: str) -> Storage:
+        if self.storage is None:
+            raise FailedPrecondition(f"{what} needs a server that was started with --state-dir", "NO_STATE_DIR")
+        return self.storage
 
     def create_session(
         self,
@@ -85,6 +92,12 @@ class Tenant:
             raise NotFound(f"the session has ended: {cause}", reason)
         epoch, _, rest = session_id.partition("-")
         if len(rest) == 32 and epoch != f"{self.epoch:x}":
+            if self.storage is not None:
+                raise NotFound(
+                    "the session is not here: it ended before the server restarted, or was made by TensorFlow's "
+                    "client, or on another server; connect again",
+                    "SERVER_RESTARTED",
+                )
             raise NotFound(
                 "the session is not here: the server has restarted since it was made, or is another server; connect "
                 "again, and start the server with --state-dir to keep sessions",
@@ -94,6 +107,8 @@ class Tenant:
 
     def close_session(self, session: Session, cause: str = "it was closed", reason: str = "SESSION_CLOSED") -> None:
         del self.sessions[session.id]
+        if self.storage is not None:
+            self.storage.session_ended(session)
         self._lease_timers.pop(session.id).cancel()
         self._endings[session.id] = cause, reason
         if len(self._endings) > _REMEMBERED_ENDINGS:

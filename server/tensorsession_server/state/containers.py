@@ -72,6 +72,12 @@ class Containers:
         resource.destroy()
         return True
 
+    def put_back(self, container: str, name: str, resource: Resource) -> None:
+        """Undoes a `delete`, whatever the limits, and deletes what has taken the name since."""
+        self.delete(type(resource), container, name)
+        self._resources[type(resource), container or DEFAULT_CONTAINER, name] = resource
+        self.account.charge(_RESOURCE_OVERHEAD, force=True)
+
     def reset(self, container: str) -> None:
         for key in [key for key in self._resources if key[1] == (container or DEFAULT_CONTAINER)]:
             self.delete(*key)

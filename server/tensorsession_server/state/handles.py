@@ -41,11 +41,11 @@ class HandleTable:
         """Each handle, its tensor, and when it was made."""
         return iter([(handle, tensor, created) for handle, (tensor, created) in self._tensors.items()])
 
-    def add_all(self, tensors: dict[str, Array]) -> None:
+    def add_all(self, tensors: dict[str, Array], created: float | None = None) -> None:
         """Stores each tensor under its new handle, or none of them."""
         tensors = {handle: compact(tensor) for handle, tensor in tensors.items()}
         self._account.hold_all(tensors.values())
-        now = time.time()
+        now = created or time.time()
         for handle, tensor in tensors.items():
             self._tensors[handle] = tensor, now
 

@@ -21,7 +21,7 @@ def find_maps(containers: Containers, container: str, name: str) -> list[Staging
 
 
 def open_map(containers: Containers, container: str, name: str, ordered: bool | None) -> StagingMap:
-    first = containers.find(StagingMap, container, name) or _create(containers, StagingMap, container, name)
+    first = containers.find(StagingMap, container, name) or create_map(containers, StagingMap, container, name)
     if ordered is None or first.ordered in (None, ordered):
         return first
     return containers.find(SecondMap, container, name) or first
@@ -35,7 +35,7 @@ def open_map_for_op(
     kind = StagingMap if found is None or found.ordered in (None, ordered) else SecondMap
     found = containers.find(kind, container, name)
     if found is None:
-        found = _create(containers, kind, container, name)
+        found = create_map(containers, kind, container, name)
         found.state_settings(capacity, memory_limit, ordered)
     elif found.ordered is None:  # made through the API, where it may yet be given limits
         found.state_settings(
@@ -46,7 +46,7 @@ def open_map_for_op(
     return found
 
 
-def _create(containers: Containers, kind: type[StagingMap], container: str, name: str) -> StagingMap:
+def create_map(containers: Containers, kind: type[StagingMap], container: str, name: str) -> StagingMap:
     check_names(container, name)
     label = f"map {quote(name)}" + ("" if container in ("", DEFAULT_CONTAINER) else f" of container {quote(container)}")
     return containers.find_or_create(

@@ -24,6 +24,7 @@ from tensorsession.errors import (
     ResourceExhausted,
 )
 from tensorsession_server.state.ledger import Account
+from tensorsession_server.state.map_images import ItemImage, MapImage, MapJournal
 from tensorsession_server.state.map_items import Item, tensors_of
 from tensorsession_server.state.values import size_of
 from tensorsession_server.state.waiting import Line, Waiter, WaitingRoom
@@ -54,6 +55,8 @@ class StagingMap:
         self.capacity: int | None = None
         self.memory_limit: int | None = None
         self.ordered: bool | None = None
+        self.durable: bool | None = None
+        self.journal: MapJournal | None = None
         self.closed = False
         self.nbytes = 0
         self.total_put = 0
@@ -88,9 +91,11 @@ class StagingMap:
         consumers = len(self._consumers) + sum(map(len, self._key_consumers.values()))
         return len(self._producers) + len(self._part_producers), consumers
 
-    def state_settings(self, capacity: int | None, memory_limit: int | None, ordered: bool | None) -> None:
+    def state_settings(
+        self, capacity: int | None, memory_limit: int | None, ordered: bool | None, durable: bool | None = None
+    ) -> None:
         """Fixes the settings that were unset. None states nothing."""
-        stated = {"capacity": capacity, "memory_limit": memory_limit, "ordered": ordered}
+        stated = {"capacity": capacity, "memory_limit": memory_limit, "ordered": ordered, "durable": durable}
         new = {name: value for name, value in stated.items() if value is not None and value != getattr(self, name)}
         if not new:
             return
@@ -101,6 +106,8 @@ class StagingMap:
                     "same or nothing, or delete the map first",
                     "MAP_SETTINGS_DIFFER",
                 )
+        if self.journal is not None:
+            self.journal.before_change(self.all_keys() if new.get("ordered") else ())
         for name, value in new.items():
             setattr(self, name, value)
         if new.get("ordered"):
@@ -146,7 +153,9 @@ class StagingMap:
         wanted = "no item" if least == 1 else f"fewer than {least} items"
         return await waiter.outcome(timeout, self._timed_out(timeout, f"had {wanted} to give"), self.give_back)
 
-    def commit(self, items: Iterable[Item]) -> None:
+    def commit(self, items: Sequence[Item]) -> None:
+        if self.journal is not None:
+            self.journal.before_commit(items)
         for item in items:
             if self._unclaim(item):
                 self._drop(item)
@@ -158,6 +167,8 @@ class StagingMap:
         if len(positions) == len(item.fields):
             self.commit([item])
         elif self.claimed.get(item.key) is item:
+            if self.journal is not None:
+                self.journal.before_change([item.key])
             removed = [item.fields[position] for position in positions]
             item.fields = {position: tensor for position, tensor in item.fields.items() if position not in positions}
             size = sum(map(size_of, removed))
@@ -173,20 +184,25 @@ class StagingMap:
         self._settle()
 
     def close(self) -> None:
+        if self.journal is not None:
+            self.journal.before_change(())
         self.closed = True
         for waiter in self.waiting_producers():
             waiter.fail(self._closed_to_puts())
-        self._keys_to_serve.extend(self._key_consumers)
-        self._settle()
+        self.settle()
 
     def clear(self) -> tuple[int, int]:
         """Drops every item and reopens the map. Returns the items and bytes dropped."""
+        if self.journal is not None:
+            self.journal.before_change(self.all_keys())
         dropped = self._drop_all()
         self.closed = False
         self._settle()
         return dropped
 
     def destroy(self) -> None:
+        if self.journal is not None:
+            self.journal.before_destroy()
         self._drop_all()
         waiters: list[Waiter[Any, Any]] = [waiter for _, waiter in self.waiting_consumers()]
         waiters += self.waiting_producers()
@@ -194,8 +210,45 @@ class StagingMap:
             waiter.fail(Aborted(f"{self.label} was deleted while this call waited", "MAP_DELETED"))
         self._key_consumers.clear()
 
+    def all_keys(self) -> list[int]:
+        return list({**self.ready, **self.claimed, **self.incomplete})
+
+    def image(self) -> MapImage:
+        settings = self.capacity, self.memory_limit, self.ordered, self.durable
+        return MapImage(self.created, *settings, self.closed, self.total_put, self.total_popped, self._next_key)
+
+    def images_at(self, key: int) -> list[ItemImage]:
+        """Of the item with this key, and of the parts that a graph has put under it since."""
+        item, part = self.ready.get(key) or self.claimed.get(key), self.incomplete.get(key)
+        return [ItemImage(key, each.rank, each is item, each.layout, each.fields) for each in (item, part) if each]
+
+    def restore(self, image: MapImage, stale_keys: Iterable[int], images: Iterable[ItemImage]) -> None:
+        """Goes back to an earlier state, without telling the journal. Waiters stay as they are until `settle`."""
+        self.created, self.capacity, self.memory_limit, self.ordered, self.durable = image[:5]
+        self.closed, self.total_put, self.total_popped, self._next_key = image[5:]
+        for key in stale_keys:
+            if key in self.ready:
+                self._claim(self.ready[key])
+            for stale in filter(None, (self.claimed.pop(key, None), self.incomplete.pop(key, None))):
+                self._drop(stale)
+        for key, rank, complete, layout, fields in images:
+            item = Item(key, layout, fields)
+            self._account.hold_all(fields.values())
+            self.nbytes += item.nbytes
+            item.rank = rank
+            if complete:
+                self._offer(item)
+            else:
+                self.incomplete[key] = item
+
+    def settle(self) -> None:
+        self._keys_to_serve.extend(self._key_consumers)
+        self._settle()
+
     def _settle(self) -> None:
         """Serves every waiter that can be served. Each one served may make way for another."""
+        if self.journal is not None and self._room.count:
+            self.journal.before_serving()
         while True:
             if self._keys_to_serve:
                 self._serve_key(self._keys_to_serve.popleft())
@@ -328,6 +381,8 @@ class StagingMap:
         )
 
     def _admit(self, put: Put) -> None:
+        if self.journal is not None:
+            self.journal.before_change([item.key for item in put.items])
         self.nbytes += put.nbytes
         for item in put.items:
             if item.key is not None and self._next_key <= item.key < _CHOSEN_KEYS_END:
@@ -339,6 +394,8 @@ class StagingMap:
             if item.key is None:
                 item.key = self._choose_key()
             self._add_whole(item)
+        if self.journal is not None:
+            self.journal.after_put(put.items)
 
     def _choose_key(self) -> int:
         key = self._next_key

@@ -155,6 +155,15 @@ class TensorArray:
             array.close()
             family.extend(array.gradients.values())
 
+    def progress(self) -> tuple[int, int | None, bool]:
+        """Its size, and then the last two arguments of `restore`."""
+        return self._size, self._split_size, self._has_sums
+
+    def restore(self, slots: dict[int, Slot], split_size: int | None, has_sums: bool) -> None:
+        """Fills a new array from a snapshot."""
+        self._store(slots)
+        self._split_size, self._has_sums = split_size, has_sums
+
     def require_dtype(self, dtype: DType) -> None:
         if dtype != self.dtype:
             raise self._refusal(f"it holds {dtype_name(self.dtype)}, not {dtype_name(dtype)}")

@@ -41,13 +41,24 @@ def _owner(call: Call, ref: pb.MapRef) -> Session:
 
 def _open(call: Call, ref: pb.MapRef) -> StagingMap:
     stated = {field.name: value for field, value in ref.ListFields()}
-    ordered = stated.get("ordered")
+    ordered, durable = stated.get("ordered"), stated.get("durable")
+    if durable:
+        _check_may_be_durable(call, ref)
     if name := stated.get("shared_name"):
         staging = open_map(_containers(call, ref), stated.get("container", ""), name, ordered)
     else:
         staging = _owner(call, ref).open_private_map()
-    staging.state_settings(stated.get("capacity"), stated.get("memory_limit"), ordered)
+    staging.state_settings(stated.get("capacity"), stated.get("memory_limit"), ordered, durable)
+    if durable and staging.journal is None:
+        storage = call.tenant.require_storage("a durable map")
+        storage.make_durable(call.tenant, ref.container or DEFAULT_CONTAINER, ref.shared_name, staging)
     return staging
+
+
+def _check_may_be_durable(call: Call, ref: pb.MapRef) -> None:
+    if not ref.shared_name or _containers(call, ref) is not call.tenant.containers:
+        raise InvalidArgument("a map that ends with its session cannot be durable; give it a shared_name")
+    call.tenant.require_storage("a durable map")
 
 
 def describe_map(staging: StagingMap, container: str, name: str, proto: pb.MapStats) -> None:
@@ -58,6 +69,7 @@ def describe_map(staging: StagingMap, container: str, name: str, proto: pb.MapSt
         capacity=staging.capacity,
         memory_limit=staging.memory_limit,
         ordered=bool(staging.ordered),
+        durable=bool(staging.durable),
         closed=staging.closed,
         size=len(staging.ready),
         incomplete_size=len(staging.incomplete),

@@ -70,6 +70,13 @@ async def run(call: Call, request: pb.RunRequest, response: pb.RunResponse) -> N
             encode_handle(handle, tensor, response.outputs[position])
 
 
+@handles(pb.SnapshotRequest)
+async def snapshot(call: Call, request: pb.SnapshotRequest, response: pb.SnapshotResponse) -> None:
+    if request.session_id:
+        call.tenant.session(request.session_id)
+    await call.tenant.require_storage("a snapshot").snapshot()
+
+
 @handles(pb.GetStatsRequest)
 def get_stats(call: Call, request: pb.GetStatsRequest, response: pb.GetStatsResponse) -> None:
     tenant = call.tenant

@@ -1,0 +1,42 @@
+"""What sessions and calls need of a state directory."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Protocol
+
+from tensorsession.errors import Error
+from tensorsession.v1.call_pb2 import CallId
+from tensorsession_server.sessions.replies import Reply
+from tensorsession_server.sessions.session import Session
+from tensorsession_server.state.staging_map import StagingMap
+
+if TYPE_CHECKING:
+    from tensorsession_server.sessions.tenant import Tenant
+
+
+class Storage(Protocol):
+    # Set by whatever may have changed the state since the last snapshot.
+    changed: bool
+
+    async def snapshot(self) -> None: ...
+
+    def commit(self) -> asyncio.Future[Error | None] | None:
+        """What becomes of the changes so far, or None if they are on disk. After an error they have been undone."""
+
+    def session_began(self, tenant: Tenant, session: Session) -> None: ...
+
+    def session_ended(self, session: Session) -> None: ...
+
+    def make_durable(self, tenant: Tenant, container: str, name: str, staging: StagingMap) -> None: ...
+
+    def keep_reply(self, tenant: Tenant, call_id: CallId, reply: Reply) -> None:
+        """It commits with the changes that were made in this step of the event loop."""
+
+    def acknowledge(self, tenant: Tenant, call_id: CallId) -> None: ...
+
+    async def earlier_reply(self, tenant: Tenant, call_id: CallId) -> Reply | None:
+        """For a retry from before a restart: None if it changed no durable map. Raises if that cannot be known."""
+
+    def was_durable(self, staging: StagingMap, epoch: int) -> bool:
+        """Whether the map is durable, and had no change in that epoch before it became so."""
