@@ -29,6 +29,8 @@ from tensorsession_server.sessions.host import Host
 if TYPE_CHECKING:
     import ssl
 
+    from tensorsession_server.storage.directory import StateDirectory
+
 log = logging.getLogger(__name__)
 
 
@@ -41,6 +43,8 @@ class Settings:
     log_format: str = "text"
     log_level: str = "warning"
     drain_timeout: float = 0
+    state_dir: str | None = None
+    snapshot_interval: float = 0
     local_lane: bool = True
     announce_as_json: bool = False
     end_with_input: bool = False
@@ -66,6 +70,7 @@ async def _serve(settings: Settings) -> None:
     grpc_tls, http_tls = tls.load() if tls else (None, None)
     admission = settings.access.admission()
     host = Host(settings.limits)
+    state = await _open_state_directory(settings, host)
     server = Server(host, admission)
     status_page = _open_metrics_port(settings.metrics_listen, host, server, admission, http_tls)
     try:
@@ -78,9 +83,22 @@ async def _serve(settings: Settings) -> None:
     trimming.cancel()
     log.info("stopping")
     await server.stop(settings.drain_timeout)
+    saved = state is None or await state.close()
     log.info("stopped")
     logging.shutdown()
-    os._exit(0)  # a kernel on a thread cannot be interrupted, and nobody waits for its result
+    os._exit(0 if saved else 1)  # a kernel on a thread cannot be interrupted, and nobody waits for its result
+
+
+async def _open_state_directory(settings: Settings, host: Host) -> StateDirectory | None:
+    if not settings.state_dir:
+        return None
+    from tensorsession_server.rpc import stored_calls
+    from tensorsession_server.storage.directory import StateDirectory
+
+    state = StateDirectory(settings.state_dir, host)
+    await state.start(settings.snapshot_interval)
+    stored_calls.keep_in(state)
+    return state
 
 
 def _open_metrics_port(

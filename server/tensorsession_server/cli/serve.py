@@ -59,6 +59,14 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
     show_default=True,
     help="The least that is logged.",
 )
+@setting("--state-dir", metavar="DIR", help="Keep sessions, variables and maps here, across restarts.")
+@setting(
+    "--snapshot-interval",
+    type=TIME,
+    default="60s",
+    show_default=True,
+    help="Time between snapshots to --state-dir. 0: only on request and on SIGTERM.",
+)
 @setting("--drain-timeout", type=TIME, default="8s", show_default=True, help="Time for calls to finish on SIGTERM.")
 @setting("--no-local-lane", is_flag=True, help="Have clients on this host use gRPC, and not shared memory.")
 @click.option("--json", "announce_as_json", is_flag=True, help='When ready, print {"listening": "HOST:PORT"}.')

@@ -1,0 +1,219 @@
+"""A server's state directory, from its start to its last snapshot."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import time
+from pathlib import Path
+
+from tensorsession.errors import Aborted, Error, FailedPrecondition
+from tensorsession.v1.call_pb2 import CallId
+from tensorsession_server.sessions.host import Host
+from tensorsession_server.sessions.replies import Reply, not_kept
+from tensorsession_server.sessions.session import Session
+from tensorsession_server.sessions.tenant import Tenant
+from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.storage import disk, fields
+from tensorsession_server.storage.boxed import KINDS
+from tensorsession_server.storage.call_records import CallRecords
+from tensorsession_server.storage.cut import session_document
+from tensorsession_server.storage.durable_map import DurableMap
+from tensorsession_server.storage.journal import Journal, Outcome, read_mark
+from tensorsession_server.storage.maps import MapName
+from tensorsession_server.storage.record_file import Damaged, RecordFile
+from tensorsession_server.storage.recovery import Recovered
+from tensorsession_server.storage.restore import SnapshotLoader, restore_session
+from tensorsession_server.storage.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+SNAPSHOT, JOURNAL, MARK = "snapshot.db", "journal.db", "journal.mark"
+_REMEMBERED_EPOCHS = 1000
+_NOT_STARTED = "the server did not start"
+
+
+def load(path: Path, host: Host) -> tuple[Recovered, SnapshotLoader]:
+    """Puts the directory's state into `host`, and writes nothing."""
+    recovered, journal = Recovered(), path / JOURNAL
+    way_out = "restore the directory from a backup, or move the journal.* files away to start with no durable maps"
+    with disk.reading(journal, way_out):
+        commits = 0
+        if journal.exists():
+            with contextlib.closing(RecordFile.for_reading(journal)) as file:
+                recovered.load(file, host)
+                commits = file.seal.commits
+        elif (path / f"{JOURNAL}-wal").exists():
+            raise Damaged("it is missing, though its log is there")
+        if commits < (marked := read_mark(path / MARK)):
+            raise Damaged(f"it has {commits} of the {marked} commits that were made")
+    deleted = dict(sorted(recovered.deletions.values(), key=lambda deletion: deletion[1]))
+    alive = recovered.sessions if recovered.history.start else None
+    loader = SnapshotLoader(host, alive, lambda name, cut: name in recovered.maps or cut <= deleted.get(name, -1))
+    way_out_too = "restore it from a backup, or move it away to start with only the durable maps"
+    with disk.reading(path / SNAPSHOT, way_out_too):
+        if (path / SNAPSHOT).exists():
+            with contextlib.closing(RecordFile.for_reading(path / SNAPSHOT)) as file:
+                loader.load(file)
+    with disk.reading(journal, way_out):
+        for session_id, (_, document) in recovered.sessions.items():
+            if session_id not in loader.sessions:
+                interval = fields.maybe(fields.seconds)(document["renew_interval"])
+                loader.sessions[session_id] = restore_session(host, document), document["tenant"], interval
+    lost_nothing = recovered.history.epochs[-1:] == [loader.header.ended_epoch]
+    for session, _, renew_interval in loader.sessions.values():
+        session.renew_interval, session.last_used = renew_interval, time.monotonic()
+        session.restored |= not lost_nothing
+    return recovered, loader
+
+
+def _lock(path: Path) -> None:
+    """For as long as this process lives."""
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        message = f"another server is using {path}; stop it, or give this one another --state-dir"
+        raise FailedPrecondition(message, "STATE_DIR_IN_USE") from None
+    except OSError as error:
+        cause = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
+        raise FailedPrecondition(f"cannot use {path} as --state-dir: {cause}", "DISK_ERROR") from None
+
+
+class StateDirectory:
+    """The `Storage` of a host that serves nobody yet. Call `start` next."""
+
+    def __init__(self, directory: str, host: Host) -> None:
+        path = Path(os.path.expanduser(directory))
+        _lock(path)
+        recovered, loader = load(path, host)
+        with disk.writing(path / JOURNAL, _NOT_STARTED):
+            disk.draft_of(path / SNAPSHOT).unlink(missing_ok=True)
+            if not (path / JOURNAL).exists():
+                RecordFile.create(disk.start_draft(path / JOURNAL), (), page_size=4096)
+                disk.publish_draft(path / JOURNAL)
+                with contextlib.suppress(PermissionError):
+                    disk.sync(path.absolute().parent)
+            self._journal = Journal(RecordFile.for_commits(path / JOURNAL), path / MARK, recovered.last_number + 1)
+        self.changed = False
+        self._path = path
+        self._host = host
+        self._history, self._history_record = recovered.history, recovered.history_record
+        cuts = max([loader.header.serial, *(cuts for _, cuts in recovered.deletions.values())])
+        self._snapshots = Snapshots(path / SNAPSHOT, host, self._journal, cuts, recovered.deletions)
+        self._session_records = {session_id: number for session_id, (number, _) in recovered.sessions.items()}
+        self._calls: dict[str, CallRecords] = {}
+        self._periodic: asyncio.Task[None] | None = None
+        for session, tenant, _ in loader.sessions.values():
+            if session.id not in self._session_records:
+                self.session_began(host.tenant(tenant), session)
+        for name, found in recovered.maps.items():
+            durable = self._durable(name, found.staging, found.identity, found.since)
+            durable.record, durable.item_records = found.record, found.item_records
+        for tenant, client, sequence, kept in recovered.calls:
+            self._calls_of(tenant).add(client, sequence, kept)
+        host.use_storage(self)
+
+    async def start(self, snapshot_interval: float) -> None:
+        self._history.start += 1
+        self._history.epochs = [*self._history.epochs, self._host.epoch][-_REMEMBERED_EPOCHS:]
+        self._write_history()
+        self._journal.flush()
+        await self._journal.committed()
+        if snapshot_interval:
+            self._periodic = asyncio.create_task(self._snapshot_every(snapshot_interval))
+        sessions = len(self._session_records)
+        log.info("keeping state in %s, from which %d sessions came back", self._path, sessions)
+
+    async def close(self) -> bool:
+        """Call it once the doors are closed. Returns whether the last snapshot was saved."""
+        if self._periodic is not None:
+            self._periodic.cancel()
+        self._journal.flush()
+        try:
+            await self._snapshots.save(self._session_records, last=True)
+        except Error as error:
+            log.error("the last snapshot failed: %s", error.message)
+            return False
+        await self._journal.close()
+        return True
+
+    async def snapshot(self) -> None:
+        # A call that is still running may change more, and say nothing until it ends.
+        self.changed = any(each.calls for tenant in self._host.tenants.values() for each in tenant.sessions.values())
+        saving = asyncio.create_task(self._snapshots.save(self._session_records))
+        saving.add_done_callback(self._note_failure)
+        await asyncio.shield(saving)  # its thread cannot be stopped
+
+    def commit(self) -> Outcome | None:
+        return self._journal.outcome()
+
+    def session_began(self, tenant: Tenant, session: Session) -> None:
+        self._session_records[session.id] = self._journal.pending.add(session_document(tenant.name, session))
+        self._journal.flush()
+
+    def session_ended(self, session: Session) -> None:
+        if session.id in self._session_records:
+            self.changed = True
+            self._journal.pending.remove(self._session_records.pop(session.id))
+            self._journal.flush()
+
+    def make_durable(self, tenant: Tenant, container: str, name: str, staging: StagingMap) -> None:
+        was_used = staging.total_put or staging.incomplete or staging.closed
+        map_name = MapName(tenant.name, KINDS[type(staging)], container, name)
+        identity = next(self._journal.pending.numbers)
+        self._durable(map_name, staging, identity, self._history.start if was_used else 0).change()
+
+    def keep_reply(self, tenant: Tenant, call_id: CallId, reply: Reply) -> None:
+        self._calls_of(tenant.name).keep(call_id, reply, self._history.start)
+
+    def acknowledge(self, tenant: Tenant, call_id: CallId) -> None:
+        self._calls_of(tenant.name).acknowledge(call_id)
+
+    async def earlier_reply(self, tenant: Tenant, call_id: CallId) -> Reply | None:
+        start = self._history.start_of(call_id.retry_of_epoch)
+        if not start:
+            message = "this call was first sent to a server with other state, and may have run; it was not run here"
+            raise Aborted(message, "SERVER_RESTARTED")
+        reply = await self._calls_of(tenant.name).reply(call_id)
+        if reply is None and start <= self._history.unsure_through:
+            raise not_kept()
+        return reply
+
+    def was_durable(self, staging: StagingMap, epoch: int) -> bool:
+        return isinstance(staging.journal, DurableMap) and staging.journal.since < self._history.start_of(epoch)
+
+    def _durable(self, name: MapName, staging: StagingMap, identity: int, since: int) -> DurableMap:
+        containers = self._host.tenant(name.tenant).containers
+        return DurableMap(self._journal, containers, name, staging, identity, since, self._snapshots.note_deletion)
+
+    def _calls_of(self, tenant: str) -> CallRecords:
+        if tenant not in self._calls:
+            limit = self._host.limits.max_kept_replies
+            self._calls[tenant] = CallRecords(self._journal, tenant, limit, self._lose_track)
+        return self._calls[tenant]
+
+    def _lose_track(self, start: int) -> None:
+        if start > self._history.unsure_through:
+            self._history.unsure_through = start
+            self._write_history()
+
+    def _write_history(self) -> None:
+        if self._history_record is not None:
+            self._journal.pending.remove(self._history_record)
+        self._history_record = self._journal.pending.add(self._history.document())
+
+    def _note_failure(self, saving: asyncio.Task[None]) -> None:
+        if not saving.cancelled() and (error := saving.exception()) is not None:
+            self.changed = True
+            log.error("a snapshot failed: %s", error, exc_info=None if isinstance(error, Error) else error)
+
+    async def _snapshot_every(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            if self.changed:
+                with contextlib.suppress(Exception):  # it has been logged
+                    await self.snapshot()

@@ -1,0 +1,61 @@
+"""Maps and their items in documents, the same in a snapshot and in the journal."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorsession._dtypes import Array
+from tensorsession.v1 import staging_map_pb2 as pb
+from tensorsession_server.sessions.host import Host
+from tensorsession_server.state.map_images import ItemImage, MapImage
+from tensorsession_server.state.map_items import Layout
+from tensorsession_server.state.shared_maps import create_map
+from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.storage import fields
+from tensorsession_server.storage.boxed import CLASSES
+from tensorsession_server.storage.fields import count, flag, integer, maybe, text
+
+_map_image = fields.row(
+    fields.seconds, maybe(count), maybe(count), maybe(flag), maybe(flag), flag, count, count, fields.length
+)
+_layout = fields.row(fields.between(pb.ITEM_FORM_ARRAY, pb.ITEM_FORM_DICT + 1), fields.many(text))
+_shared_layout = functools.lru_cache(maxsize=256)(Layout)
+
+
+class MapName(NamedTuple):
+    tenant: str
+    kind: str
+    container: str
+    name: str
+
+    @classmethod
+    def read(cls, value: Any) -> MapName:
+        name = cls(*fields.row(text, text, text, text)(value))
+        fields.require(issubclass(CLASSES[name.kind], StagingMap), "a map of an unknown kind")
+        return name
+
+    def create(self, host: Host) -> StagingMap:
+        containers, cls = host.tenant(self.tenant).containers, CLASSES[self.kind]
+        fields.require(containers.find(cls, self.container, self.name) is None, "a map that another has too")
+        return create_map(containers, cls, self.container, self.name)
+
+
+def read_map_image(value: Any) -> MapImage:
+    return MapImage(*_map_image(value))
+
+
+def read_item(value: Any, tensor: Callable[[Any], Array]) -> ItemImage:
+    key, rank, complete, described, numbers = value
+    layout = _shared_layout(*_layout(described))
+    tensors = {int(position): tensor(number) for position, number in dict(numbers).items()}
+    fields.require(tensors and all(0 <= position < len(layout.names) for position in tensors), "a stray field")
+    return ItemImage(integer(key), integer(rank), flag(complete), layout, tensors)
+
+
+def fill(staging: StagingMap, image: MapImage, items: list[ItemImage]) -> None:
+    ranks = [item.rank for item in items if item.complete]
+    distinct = len({(item.key, item.complete) for item in items}) == len(items) and len(set(ranks)) == len(ranks)
+    fields.require(distinct, "two items in one place")
+    staging.restore(image, (), items)

@@ -1,0 +1,215 @@
+"""Puts the state of a snapshot into a host that serves nobody yet."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from tensorsession.v1.graph_pb2 import GraphDef
+from tensorsession_server.kernels.philox import Philox
+from tensorsession_server.sessions.host import Host
+from tensorsession_server.sessions.session import Session
+from tensorsession_server.state.elements import Element, hold_elements
+from tensorsession_server.state.ledger import Account
+from tensorsession_server.state.queue import Queue, QueueSpec
+from tensorsession_server.state.staging_area import StagingArea
+from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.state.table import Entries, Layer, Table, TableSpec
+from tensorsession_server.state.tensor_array import MAX_SIZE, Slot, TensorArray
+from tensorsession_server.state.variable import Variable
+from tensorsession_server.state.waiting import WaitingRoom
+from tensorsession_server.storage import fields, maps
+from tensorsession_server.storage.boxed import CLASSES
+from tensorsession_server.storage.documents import Document, TensorTable, parse
+from tensorsession_server.storage.fields import dtype, flag, integer, length, many, maybe, partial_shape, row, text
+from tensorsession_server.storage.record_file import RecordFile
+
+_index = fields.between(0, MAX_SIZE + 1)
+
+
+class SnapshotHeader(NamedTuple):
+    # Counts the cuts of a directory.
+    serial: int = 0
+    # The epoch that ended with this snapshot, and so lost nothing. 0 if it went on.
+    ended_epoch: int = 0
+
+
+def restore_session(host: Host, document: Document) -> Session:
+    """An empty session. It promises no renewals yet, so that loading the rest cannot evict it."""
+    tenant, session_id = host.tenant(text(document["tenant"])), text(document["session"])
+    lease = fields.seconds(document["lease"])
+    fields.require(lease and session_id not in tenant.sessions, "a session that cannot be")
+    session = Session(session_id, tenant.containers, host.limits, lease, None)
+    session.created = fields.seconds(document["created"])
+    tenant.add_session(session)
+    return session
+
+
+class SnapshotLoader:
+    """Leaves out the sessions that are not among `alive`, if that is known, and the maps that are `outdated`."""
+
+    def __init__(
+        self, host: Host, alive: Collection[str] | None, outdated: Callable[[maps.MapName, int], bool]
+    ) -> None:
+        self.header = SnapshotHeader()
+        # Each session, with its tenant and its renew interval.
+        self.sessions: dict[str, tuple[Session, str, float | None]] = {}
+        self._host = host
+        self._alive = alive
+        self._outdated = outdated
+        self._tensor = TensorTable()
+        self._arrays: list[TensorArray] = []
+
+    def load(self, file: RecordFile) -> None:
+        documents = self._documents(file)
+        header = next(documents)
+        self.header = SnapshotHeader(length(header["serial"]), length(header["ended_epoch"]))
+        for document in documents:
+            if "session" not in document:
+                self._shared(document)
+            elif self._alive is None or document["session"] in self._alive:
+                self._of_session(document)
+
+    def _documents(self, file: RecordFile) -> Iterator[Document]:
+        """Each with all of its entries."""
+        account, whole = self._host.account, None
+        room = account.limit  # the buffers are all read before most of them are on the ledger
+        for record in file:
+            definitions, document = parse(record)
+            room -= sum(record.blob_sizes)
+            if room < 0:
+                raise account.refusal(account.available() - room)
+            self._tensor.read(record, definitions)
+            fields.require(type(document["entries"]) is list, "no entries")
+            if whole is not None and document["kind"] == "more":
+                whole["entries"] += document["entries"]
+                continue
+            if whole is not None:
+                yield whole
+            whole = document
+        fields.require(whole, "no header before it")
+        yield whole or {}
+
+    def _shared(self, document: Document) -> None:
+        name = maps.MapName(*(text(document[key]) for key in ("tenant", "kind", "container", "name")))
+        containers, cls = self._host.tenant(name.tenant).containers, CLASSES[name.kind]
+        if not issubclass(cls, StagingMap):
+            containers.find_or_create(
+                cls,
+                name.container,
+                name.name,
+                lambda: self._resource(document, containers.account, containers.waiting_room),
+            )
+        elif not self._outdated(name, self.header.serial):
+            self._fill_map(name.create(self._host), document)
+
+    def _of_session(self, document: Document) -> None:
+        kind = document["kind"]
+        if kind == "session":
+            session, self._arrays = restore_session(self._host, document), []
+            session.restored = flag(document["restored"])
+            self.sessions[session.id] = session, document["tenant"], maybe(fields.seconds)(document["renew_interval"])
+            return
+        session = self.sessions[document["session"]][0]
+        if kind == "graph":
+            session.runner.extend(self._graph(document))
+        elif kind == "handles":
+            for handle, tensor, created in many(row(text, self._tensor, fields.seconds))(document["entries"]):
+                session.handles.add_all({handle: tensor}, created)
+        elif kind == "tensor array":
+            self._tensor_array(session, document)
+        elif kind == "private map":
+            self._fill_map(session.open_private_map(), document)
+        elif kind == "generator":
+            generator = Philox(fields.count(document["key"]), fields.between(0, 2**128)(document["counter"]))
+            session.state.private[text(document["name"])] = generator
+        else:
+            resource = self._resource(document, session.account, session.state.containers.waiting_room)
+            session.state.private[text(document["name"])] = resource
+
+    def _graph(self, document: Document) -> GraphDef:
+        graph = GraphDef()
+        graph.versions.producer = integer(document["producer"])
+        try:
+            for node in many(self._tensor)(document["entries"]):
+                graph.node.add().MergeFromString(node.tobytes())
+            for function in many(self._tensor)(document["functions"]):
+                graph.library.function.add().MergeFromString(function.tobytes())
+        except DecodeError:
+            fields.require(False, "a graph that cannot be parsed")
+        return graph
+
+    def _fill_map(self, staging: StagingMap, document: Document) -> None:
+        image = maps.read_map_image(document["map"])
+        fields.require(not image.durable, "a durable map outside the journal")
+        maps.fill(staging, image, [maps.read_item(entry, self._tensor) for entry in document["entries"]])
+
+    def _tensor_array(self, session: Session, document: Document) -> None:
+        size, split_size, has_sums = row(_index, maybe(_index), flag)(document["progress"])
+        array = TensorArray(
+            session.account,
+            dtype(document["dtype"]),
+            size,
+            name=text(document["label"]),
+            element_shape=partial_shape(document["element_shape"]),
+            dynamic_size=flag(document["dynamic_size"]),
+            clear_after_read=flag(document["clear_after_read"]),
+            identical_element_shapes=flag(document["identical_element_shapes"]),
+        )
+        array.is_gradient, array.closed = flag(document["is_gradient"]), flag(document["closed"])
+        slots = many(row(_index, row(many(length), maybe(self._tensor), flag)))(document["entries"])
+        array.restore({index: Slot(*slot) for index, slot in slots}, split_size, has_sums)
+        if document["gradient_of"] is not None:
+            place, source = row(length, text)(document["gradient_of"])
+            self._arrays[place].gradients[source] = array
+        if document["handle"] is not None:
+            session.add_tensor_array(text(document["handle"]), array)
+        self._arrays.append(array)
+
+    def _resource(self, document: Document, account: Account, room: WaitingRoom) -> Any:
+        cls, name = CLASSES[document["kind"]], text(document["name"])
+        if issubclass(cls, Variable):
+            variable = cls(account, text(document["label"]), dtype(document["dtype"]), partial_shape(document["shape"]))
+            if document["value"] is not None:
+                variable.assign(self._tensor(document["value"]))
+            return variable
+        if cls is Table:
+            return self._table(document, account, name)
+        elements = many(many(self._tensor))(document["entries"])
+        hold_elements(account, elements)
+        if cls is Queue:
+            return _queue(document, account, room, elements)
+        area = StagingArea(account, room, name, integer(document["capacity"]), integer(document["memory_limit"]))
+        for element in reversed(elements):
+            area.give_back(element)
+        return area
+
+    def _table(self, document: Document, account: Account, name: str) -> Table:
+        dtypes = dtype(document["key_dtype"]), dtype(document["value_dtype"])
+        table = Table(
+            account, name, TableSpec(*dtypes, fields.shape(document["value_shape"]), flag(document["mutable"]))
+        )
+        layers = tuple(Layer(*many(self._tensor)(entry)) for entry in document["entries"])
+        table.store(Entries(layers, length(document["size"])))
+        return table
+
+
+def _queue(document: Document, account: Account, room: WaitingRoom, elements: tuple[Element, ...]) -> Queue:
+    spec = QueueSpec(
+        component_types=many(dtype)(document["dtypes"]),
+        shapes=many(partial_shape)(document["shapes"]),
+        capacity=integer(document["capacity"]),
+        padding=flag(document["padding"]),
+        shuffle=document["shuffler"] is not None,
+        min_after_dequeue=integer(document["min_after_dequeue"]),
+        seeds=row(integer, integer)(document["seeds"]),
+    )
+    queue = Queue(account, room, document["name"], spec)
+    if queue.shuffler is not None:
+        queue.shuffler.setstate((random.Random.VERSION, many(length)(document["shuffler"]), None))
+    queue.elements.extend(elements)
+    queue.closed = flag(document["closed"])
+    return queue

@@ -1,0 +1,75 @@
+"""Writes snapshots, one at a time. Each replaces the last only when it is whole and on disk."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from tensorsession_server.sessions.host import Host
+from tensorsession_server.storage import disk
+from tensorsession_server.storage.cut import records_of, take_cut
+from tensorsession_server.storage.documents import Document
+from tensorsession_server.storage.journal import Batch, Journal
+from tensorsession_server.storage.maps import MapName
+from tensorsession_server.storage.record_file import RecordFile
+
+_EFFECT = "no snapshot was saved, and the last one stays"
+_SMALL_PAGE, _LARGE_PAGE = 1024, 65536
+_LARGE_STATE_BYTES = 16 * 1024**2
+
+
+class Snapshots:
+    """`cuts` is how many there have been. `deletions` is as `Recovered` has it."""
+
+    def __init__(
+        self, path: Path, host: Host, journal: Journal, cuts: int, deletions: dict[int, tuple[MapName, int]]
+    ) -> None:
+        self._path = path
+        self._host = host
+        self._journal = journal
+        self._cuts = self._saved = cuts
+        self._deletions = deletions
+        self._lock = asyncio.Lock()
+
+    def note_deletion(self, name: MapName, batch: Batch) -> None:
+        """A snapshot may have the map from before it was durable, and must not bring that back."""
+        number = batch.add({"kind": "deletion", "name": name, "cuts": self._cuts})
+
+        def note(outcome: asyncio.Future[object]) -> None:
+            if outcome.result() is None:
+                self._deletions[number] = name, cuts
+
+        cuts = self._cuts
+        batch.outcome.add_done_callback(note)
+
+    async def save(self, session_ids: Collection[str], *, last: bool = False) -> None:
+        """Returns once a cut that was taken during this call is on disk. Calls that wait together share one."""
+        needed = self._cuts + 1
+        async with self._lock:
+            if self._saved >= needed and not last:
+                return
+            self._cuts += 1
+            header = {"kind": "snapshot", "serial": self._cuts, "ended_epoch": self._host.epoch if last else 0}
+            documents = [header, *take_cut(self._host, session_ids)]
+            await self._journal.committed()  # the cut leaves out a map that has just become durable
+            page_size = _LARGE_PAGE if self._host.account.held > _LARGE_STATE_BYTES else _SMALL_PAGE
+            await asyncio.to_thread(self._write, documents, page_size)
+            self._saved = self._cuts
+            for number, (_, cuts) in list(self._deletions.items()):
+                if cuts < self._saved:
+                    del self._deletions[number]
+                    self._journal.pending.remove(number)
+
+    def _write(self, documents: list[Document], page_size: int) -> None:
+        try:
+            with disk.writing(self._path, _EFFECT):
+                RecordFile.create(
+                    disk.start_draft(self._path), enumerate(records_of(documents), 1), page_size=page_size
+                )
+                disk.publish_draft(self._path)
+        finally:
+            documents.clear()
+            with contextlib.suppress(OSError):
+                disk.draft_of(self._path).unlink()
