@@ -39,17 +39,39 @@ def as_array(value: object, dtype: DType | None = None) -> Array:
 
 
 def _from_foreign(value: Any) -> Array:
-    torch = sys.modules.get("torch")
+    torch, arrow = sys.modules.get("torch"), sys.modules.get("pyarrow")
     try:
         if torch is not None and isinstance(value, torch.Tensor):
             if value.dtype == torch.bfloat16:  # which NumPy's protocols cannot name
                 return np.asarray(value.detach().view(torch.int16).numpy(force=True)).view(BFLOAT16)
             return np.asarray(value.numpy(force=True))
+        if arrow is not None and isinstance(value, arrow.Array | arrow.ChunkedArray | arrow.Tensor):
+            return _from_arrow(value, arrow)
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         return np.asarray(value)
     except (TypeError, ValueError, BufferError, RuntimeError, OverflowError) as error:
         raise InvalidArgument(f"this {type(value).__name__} cannot be read as a tensor: {error}") from None
+
+
+def _from_arrow(value: Any, arrow: Any) -> Array:
+    if isinstance(value, arrow.Tensor):
+        return np.asarray(value.to_numpy())
+    if isinstance(value, arrow.ChunkedArray):
+        value = value.chunk(0) if value.num_chunks == 1 else value.combine_chunks()
+    if arrow.types.is_dictionary(value.type):
+        value = value.dictionary_decode()
+    if value.null_count:  # NumPy would turn them into NaN, and a column of integers into floats
+        raise ValueError(f"{value.null_count} of its values are null; use fill_null or drop_null first")
+    if isinstance(value, arrow.FixedShapeTensorArray):
+        stored = _from_arrow(value.storage, arrow).reshape(len(value), *value.type.shape)
+        return stored.transpose(0, *(axis + 1 for axis in value.type.permutation or range(stored.ndim - 1)))
+    if isinstance(value, arrow.FixedSizeListArray):
+        elements = _from_arrow(value.flatten(), arrow)
+        return elements.reshape(len(value), value.type.list_size, *elements.shape[1:])
+    if arrow.types.is_nested(value.type):
+        raise ValueError(f"the rows of a {value.type} have no one shape; cast it to a fixed-size list")
+    return np.asarray(value)
 
 
 def _strings(array: Array) -> Array:
