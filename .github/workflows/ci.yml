@@ -1,0 +1,46 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  checks:
+    runs-on: ubuntu-latest
+    # As root on Debian, where scripts/install-tools finds gRPC for Go and C++.
+    container: python:3.11-bookworm
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+          micromamba-binary-path: /usr/local/bin/micromamba
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: .ci/run
+
+  image:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    env:
+      COMPOSE_FILE: docker/compose.yaml
+    steps:
+      - uses: actions/checkout@v4
+      - name: Build the image, and wait until it is healthy
+        run: docker compose up --build --detach --wait
+      - name: A sidecar gets the local lane
+        run: test "$(docker compose run --rm --no-TTY sidecar)" = local
+      - name: It stops cleanly
+        run: |
+          docker compose stop
+          test "$(docker inspect --format '{{.State.ExitCode}}' "$(docker compose ps --all --quiet server)")" = 0
+      - if: failure()
+        run: docker compose logs
