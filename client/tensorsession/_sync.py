@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 from tensorsession._credentials import Tls
-from tensorsession._operations import run, session, staging_map, tensor_array
+from tensorsession._operations import express, run, session, staging_map, tensor_array
 from tensorsession._operations.client import Client
 from tensorsession._operations.drivers import blocking, drive, submit
 from tensorsession._operations.keeper import in_collection
@@ -50,10 +50,10 @@ class TensorArray(tensor_array.TensorArrayBase):
 class StagingMap(staging_map.StagingMapBase):
     """Items by int64 key, which producers put and consumers pop. From `Session.staging_map`."""
 
-    put = blocking(staging_map.put)
+    put = blocking(staging_map.put, express.put)
     put_many = blocking(staging_map.put_many)
     peek = blocking(staging_map.peek)
-    pop = blocking(staging_map.pop)
+    pop = blocking(staging_map.pop, express.pop)
     pop_many = blocking(staging_map.pop_many)
     size = blocking(staging_map.size)
     incomplete_size = blocking(staging_map.incomplete_size)
@@ -102,7 +102,7 @@ class StagingMap(staging_map.StagingMapBase):
 class Session(session.SessionBase):
     """A session on a server, from `ts.connect`. Any number of threads may use it at once."""
 
-    run = blocking(run.run)
+    run = blocking(run.run, express.run)
     extend = blocking(session.extend)
     put = blocking(session.put)
     get = blocking(session.get)

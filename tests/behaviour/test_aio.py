@@ -39,7 +39,7 @@ def test_the_calls_work_awaited(server, transport):
             async with staging.take(count=2) as items:
                 seen = [key for key, _ in items]
             async with contextlib.aclosing(staging.items()) as rest:
-                async for key, item in rest:
+                async for _, item in rest:
                     seen.append(int(item["v"]))
                     if len(seen) == 5:
                         break

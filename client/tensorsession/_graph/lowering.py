@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorsession._graph.value import Node, Value
 from tensorsession.errors import InvalidArgument
@@ -82,6 +82,8 @@ class SentNodes:
     def __init__(self) -> None:
         # The values that were given names, so that a run can fetch or feed them by name.
         self.by_name: weakref.WeakValueDictionary[str, Value] = weakref.WeakValueDictionary()
+        # Those of express runs, which hold only while names mean what they did.
+        self.outlines: dict[Any, Any] = {}
         self.epoch = 0
         self._digests: dict[str, str] = {}
         self._token = object()
@@ -103,7 +105,10 @@ class SentNodes:
         self._digests.update({name: definition.digest for name, definition in lowered.definitions.items()})
         for value in (*(reference() for reference in lowered.named), *roots):
             if value is not None and value._node.name:
-                self.by_name[f"{value._node.name}:{value._output}"] = value
+                name = f"{value._node.name}:{value._output}"
+                if self.by_name.get(name) is not value:
+                    self.by_name[name] = value
+                    self.outlines.clear()
         lowered.sent_to = self._token
 
     def resolve(self, name: str) -> Value | str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,7 @@ from tensorsession.v1.tensor_pb2 import TensorShapeProto
 _MAX_CONSTANT_ELEMENTS = 64
 _NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/]*")
 BOOL = np.dtype(bool)
+_serials = itertools.count()
 
 
 class Node:
@@ -114,12 +116,13 @@ class Operand(ABC):
 class Value(Operand):
     """An output of a graph node. Get one from `ts.placeholder`, `ts.ops`, or an operator."""
 
-    __slots__ = ("__weakref__", "_dtype", "_node", "_output")
+    __slots__ = ("__weakref__", "_dtype", "_node", "_output", "_serial")
 
     def __init__(self, node: Node, dtype: DType | None, output: int = 0) -> None:
         self._node = node
         self._dtype = dtype
         self._output = output
+        self._serial = next(_serials)  # unlike its id, never that of another value
 
     @property
     def dtype(self) -> DType | None:

@@ -15,7 +15,8 @@ from tensorsession._credentials import Credentials, Tls
 from tensorsession._embedded import EmbeddedServer
 from tensorsession._graph.lowering import SentNodes
 from tensorsession._operations.keeper import LONGEST_RENEW_INTERVAL, Keeper
-from tensorsession._transport.connection import Call, Connection
+from tensorsession._transport.calls import Call
+from tensorsession._transport.connection import Connection
 from tensorsession._transport.dialer import Dialer, Transport
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import session_pb2 as pb

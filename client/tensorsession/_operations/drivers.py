@@ -9,7 +9,8 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
-from tensorsession._transport.connection import Call, Connection
+from tensorsession._transport.calls import Call
+from tensorsession._transport.connection import Connection
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -102,11 +103,15 @@ async def await_operation(connection: Connection, operation: Op[T]) -> T:
         future.cancel()  # now, and not a turn later, so that the caller's next call cannot pass the cancellation
 
 
-def blocking(operation: Callable[Concatenate[S, P], Op[T]]) -> Callable[Concatenate[S, P], T]:
-    """An operation as a method of a synchronous class."""
+def blocking(
+    operation: Callable[Concatenate[S, P], Op[T]], shortcut: Callable[..., T | None] | None = None
+) -> Callable[Concatenate[S, P], T]:
+    """An operation as a method of a synchronous class. `shortcut` is tried first, with the same arguments."""
 
     @functools.wraps(operation)
     def method(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if shortcut is not None and (result := shortcut(self, *args, **kwargs)) is not None:
+            return result
         return drive(self._connection, operation(self, *args, **kwargs))
 
     method._operation = operation  # type: ignore[attr-defined]  # for Session.submit

@@ -9,7 +9,8 @@ import threading
 import time
 
 from tensorsession._operations.drivers import Op, drive
-from tensorsession._transport.connection import Call, Connection
+from tensorsession._transport.calls import Call
+from tensorsession._transport.connection import Connection
 from tensorsession.errors import Error, NotFound
 from tensorsession.v1.session_pb2 import RenewSessionRequest
 

@@ -44,7 +44,7 @@ def _flatten_dict(item: Mapping[Any, object], prefix: str, fields: dict[str, obj
             fields[prefix + name] = value
 
 
-def _assemble(form: pb.ItemForm, names: Sequence[str], values: Sequence[Any]) -> Any:
+def assemble(form: pb.ItemForm, names: Sequence[str], values: Sequence[Any]) -> Any:
     if form == pb.ITEM_FORM_ARRAY:
         return values[0]
     if form == pb.ITEM_FORM_TUPLE:
@@ -111,7 +111,7 @@ def read_item(proto: pb.MapItem, answer: Answer) -> tuple[int, Any]:
     if proto.form == pb.ITEM_FORM_ARRAY:
         return proto.key, read_tensor(fields[0].tensor, answer)
     values = [read_tensor(field.tensor, answer) for field in fields]
-    return proto.key, _assemble(proto.form, [field.name for field in fields], values)
+    return proto.key, assemble(proto.form, [field.name for field in fields], values)
 
 
 def read_items(answer: Answer) -> list[tuple[int, Any]]:
@@ -124,4 +124,4 @@ def read_items(answer: Answer) -> list[tuple[int, Any]]:
     columns = [[tensor[row, ...].copy() for row in range(len(keys))] for tensor in tensors]
     if form == pb.ITEM_FORM_ARRAY:
         return list(zip(keys, columns[0], strict=True))
-    return [(key, _assemble(form, names, values)) for key, *values in zip(keys, *columns, strict=True)]
+    return [(key, assemble(form, names, values)) for key, *values in zip(keys, *columns, strict=True)]

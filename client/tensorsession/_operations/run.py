@@ -15,7 +15,7 @@ from tensorsession._operations.session import handle
 from tensorsession._operations.tensor_array import TensorArrayBase
 from tensorsession._operations.tensors import read_handle, read_tensor, write_tensor
 from tensorsession._results import RunResult
-from tensorsession._transport.connection import Call
+from tensorsession._transport.calls import Call
 from tensorsession.errors import InvalidArgument, NotFound
 from tensorsession.v1 import session_pb2 as pb
 from tensorsession.v1.tensor_pb2 import DT_RESOURCE
@@ -38,15 +38,9 @@ def run(
     client, timeout = self._client, duration(timeout)
     fetches, targets = _listed(fetches, "fetches"), _listed(targets, "targets")
     kept = [position for position, fetch in enumerate(fetches) if isinstance(fetch, Kept)]
-    wanted = [_resolve(client, each.fetch if isinstance(each, Kept) else each) for each in (*fetches, *targets)]
     if feeds is not None and not isinstance(feeds, Mapping):
         raise InvalidArgument(f"feeds must be a dict, such as {{x: array}}, not a {type(feeds).__name__}")
-    fed = [(_resolve(client, place), value) for place, value in feeds.items()] if feeds else []
-    values = [each for each in wanted if isinstance(each, Value)]
-    if len(values) < len(wanted):  # a name may depend on any feed
-        values += [place for place, _ in fed if isinstance(place, Value)]
-    lowered = lower([value._node for value in values]) if values else None
-    names = [_name(lowered, each) or "" for each in wanted]
+    values, lowered, names, fed = name_values(client, (*fetches, *targets), feeds or {})
 
     request = pb.RunRequest(session_id=client.session_id, fetches=names[: len(fetches)])
     if targets:
@@ -55,11 +49,10 @@ def run(
         request.keep.extend(kept)
         request.trace = bool(trace)
     payloads = client.new_payloads()
-    for place, value in fed:
-        _feed(request, payloads, _name(lowered, place), value, place)
+    for name, place, value in fed:
+        _feed(request, payloads, name, value, place)
     for name, node in lowered.hidden_feeds if lowered else ():
-        if not any(isinstance(place, Value) and place._node is node() for place, _ in fed):
-            _feed(request, payloads, name, getattr(node(), "feed", None), "")
+        _feed(request, payloads, name, getattr(node(), "feed", None), "")
 
     def orphaned(response: pb.RunResponse) -> None:
         for position in kept:
@@ -93,6 +86,20 @@ def run(
         else:
             outputs.append(read_tensor(proto, answer))
     return RunResult(outputs=outputs, metadata=answer.message.metadata)
+
+
+def name_values(
+    client: Client, wanted: Iterable[object], feeds: Mapping[Any, object]
+) -> tuple[list[Value], Lowered | None, list[str], list[tuple[str | None, Value | str, object]]]:
+    """The values that a run needs and their nodes, the name of each thing wanted, and each feed's name and place."""
+    things = [_resolve(client, each.fetch if isinstance(each, Kept) else each) for each in wanted]
+    fed = [(_resolve(client, place), value) for place, value in feeds.items()]
+    values = [each for each in things if isinstance(each, Value)]
+    if len(values) < len(things):  # a name may depend on any feed
+        values += [place for place, _ in fed if isinstance(place, Value)]
+    lowered = lower([value._node for value in values]) if values else None
+    names = [_name(lowered, each) or "" for each in things]
+    return values, lowered, names, [(_name(lowered, place), place, value) for place, value in fed]
 
 
 def _listed(things: Iterable[object], what: str) -> list[object] | tuple[object, ...]:

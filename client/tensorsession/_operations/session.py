@@ -15,7 +15,7 @@ from tensorsession._operations.client import Attached
 from tensorsession._operations.drivers import Op
 from tensorsession._operations.tensors import read_handle, read_tensor, write_tensor
 from tensorsession._results import MapClearResult, MapStats, Stats, from_fields
-from tensorsession._transport.connection import Call
+from tensorsession._transport.calls import Call
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import session_pb2 as pb
 from tensorsession.v1.staging_map_pb2 import MapClearRequest, MapRef

@@ -12,7 +12,7 @@ from tensorsession._operations import map_items
 from tensorsession._operations.client import Attached, Client
 from tensorsession._operations.drivers import Op
 from tensorsession._results import MapClearResult, MapStats, from_fields
-from tensorsession._transport.connection import Call
+from tensorsession._transport.calls import Call
 from tensorsession._wire.methods import MAX_MESSAGE_BYTES
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import staging_map_pb2 as pb
@@ -22,6 +22,7 @@ class StagingMapBase(Attached):
     def __init__(self, client: Client, ref: pb.MapRef) -> None:
         super().__init__(client)
         self._ref = ref
+        self._outlines: dict[Any, Any] = {}  # of its express calls
 
     def _request(self, kind: Any) -> Any:
         request = kind()

@@ -13,7 +13,7 @@ from tensorsession._operations.client import Attached, Client
 from tensorsession._operations.drivers import Op
 from tensorsession._operations.keeper import Keeper
 from tensorsession._operations.tensors import read_tensor, write_tensor
-from tensorsession._transport.connection import Call
+from tensorsession._transport.calls import Call
 from tensorsession.errors import InvalidArgument, NotFound
 from tensorsession.v1 import tensor_array_pb2 as pb
 

@@ -6,84 +6,26 @@ hop to another thread. A background thread reads for the calls on which no threa
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import queue
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-from google.protobuf.message import EncodeError
-
-from tensorsession._codec import varint
-from tensorsession._dtypes import Array
 from tensorsession._text import format_bytes
-from tensorsession._transport.call_ids import Slot, Slots
+from tensorsession._transport.call_ids import Slots
+from tensorsession._transport.calls import Call
 from tensorsession._transport.dialer import Dialer
 from tensorsession._transport.link import Answer, Link, LinkBroken
-from tensorsession._wire.methods import DRAINING, METHODS_BY_REQUEST, field_tag
+from tensorsession._wire import express
+from tensorsession._wire.methods import DRAINING
 from tensorsession.errors import Cancelled, DeadlineExceeded, Error, NotFound, ResourceExhausted, Unavailable
-from tensorsession.v1.session_pb2 import RunRequest
 
-_TIMEOUT_TAG = field_tag(RunRequest.TIMEOUT_FIELD_NUMBER)  # the same in every request that has one
 _DIAL_SECONDS = 5.0
 # How long past a call's timeout the server may stay silent, before the client stops waiting for it to say so.
 _SILENCE_SECONDS = 10.0
-_ENVELOPE_BYTES = 256
-
-
-class Call:
-    """A request, and what becomes of it."""
-
-    __slots__ = (
-        *("abandoned", "body", "callback", "first_epoch", "id", "link", "method", "orphaned", "outcome", "payloads"),
-        *("persistent", "slot", "started", "timeout", "wake"),
-    )
-
-    def __init__(
-        self,
-        request: Any,
-        payloads: Sequence[Array] | None = None,
-        timeout: float | None = None,
-        *,
-        orphaned: Callable[[Any], None] | None = None,
-        persistent: bool = True,
-    ) -> None:
-        self.method = METHODS_BY_REQUEST[type(request)]
-        try:
-            self.body: bytes = request.SerializeToString()
-        except EncodeError:
-            raise ResourceExhausted(
-                "the request is over 2 GiB, the most that a message holds", "MESSAGE_LIMIT"
-            ) from None
-        self.payloads = payloads or ()
-        self.timeout = timeout
-        # Gets the response if the call succeeds after its caller has given up.
-        self.orphaned = orphaned
-        # Whether it waits for a server that cannot be reached.
-        self.persistent = persistent
-        self.outcome: Answer | Error | None = None
-        self.callback: Callable[[Answer | Error], None] | None = None
-        self.wake: queue.SimpleQueue[None] | None = None
-        self.slot: Slot | None = None
-        self.link: Link | None = None
-        self.id = self.first_epoch = 0
-        self.started = time.monotonic()
-        self.abandoned = False
-
-    def encoded(self) -> bytes:
-        """The request for this attempt. Fields appended to a serialized message are part of it."""
-        parts = [self.body]
-        if self.timeout is not None:
-            left = self.timeout if self.link is None else max(0.0, self.started + self.timeout - time.monotonic())
-            duration = b"\x08" + varint(int(left)) + b"\x10" + varint(int(left % 1 * 1e9))
-            parts += _TIMEOUT_TAG, varint(len(duration)), duration
-        if self.slot is not None:
-            parts.append(self.slot.encoded(self.first_epoch))
-        return b"".join(parts)
 
 
 class Connection:
@@ -176,14 +118,14 @@ class Connection:
         self._reset()
 
     def _start(self, call: Call, *, may_block: bool) -> None:
-        if len(call.body) + _ENVELOPE_BYTES + 10 * len(call.payloads) > self.max_message_bytes:
+        if call.size > self.max_message_bytes:
             raise ResourceExhausted(
-                f"the request is {format_bytes(len(call.body))}, over the server's limit of "
+                f"the request is {format_bytes(call.size)}, over the server's limit of "
                 f"{format_bytes(self.max_message_bytes)} for one message; send less at a time, or raise "
                 "--max-message-size",
                 "MESSAGE_LIMIT",
             )
-        if call.method.takes_call_id:
+        if call.changes_state:
             call.slot = self.slots.acquire()
         call.id = next(self._ids)
         with self._lock:
@@ -195,10 +137,10 @@ class Connection:
             self._send(call, link, may_block)
 
     def _send(self, call: Call, link: Link, may_block: bool) -> None:
-        body, earlier_epoch = call.encoded(), call.first_epoch
+        request, earlier_epoch = call.encoded(), call.first_epoch
         call.link, call.first_epoch = link, earlier_epoch or link.epoch
         try:
-            link.send(call.id, call.method, body, call.payloads, may_block=may_block)
+            call.send(link, request, may_block)
         except LinkBroken:  # the reader will find the break too, and mend it
             if call.link is link:
                 call.first_epoch = earlier_epoch
@@ -219,8 +161,10 @@ class Connection:
             self._stop_reading()
 
     def _stop_reading(self) -> None:
-        with contextlib.suppress(RuntimeError):  # this thread was not the reader
+        try:  # noqa: SIM105  (suppress is slow)
             self._reading.release()
+        except RuntimeError:  # this thread was not the reader
+            pass
         if self._sleepers:
             for sleeper in list(self._sleepers)[:1]:
                 assert sleeper.wake is not None
@@ -259,6 +203,7 @@ class Connection:
 
     def _adopt(self, link: Link) -> None:
         self.transport, self.epoch, self.max_message_bytes = link.transport, link.epoch, link.max_message_bytes
+        self.express = link.express and link.max_message_bytes > 2 * express.MAX_BYTES
         with self._lock:
             if self._closed:
                 link.close()

@@ -9,6 +9,7 @@ import grpc
 
 from tensorsession._address import Address
 from tensorsession._credentials import Credentials
+from tensorsession._transport import direct_stream
 from tensorsession._transport.grpc_links import Metadata, StreamLink, UnaryLink, broken_by
 from tensorsession._transport.lane_link import LaneLink
 from tensorsession._transport.link import Deliver, Link, LinkBroken
@@ -67,7 +68,8 @@ class Dialer:
             if self._transport == "local":
                 message = f"the server at {self.address} has no local lane that this process can reach"
                 raise LinkBroken(message, FailedPrecondition(f"{message}; use transport='auto'", "NO_LOCAL_LANE"))
-            return (UnaryLink if self._transport == "unary" else StreamLink)(channel, self._metadata, client, deliver)
+            stream = direct_stream.DirectStreamLink if direct_stream.AVAILABLE else StreamLink
+            return (UnaryLink if self._transport == "unary" else stream)(channel, self._metadata, client, deliver)
         except BaseException:
             channel.close()
             raise

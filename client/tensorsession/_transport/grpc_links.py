@@ -51,22 +51,26 @@ class StreamLink(Link):
         self._inbox = Inbox(self, deliver)
         self._outbox: Outbox[bytes] = Outbox()
         self._queueing = threading.RLock()
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._closed = False
         self._outbox.add_message(hello(client))
-        stub: Any = channel.stream_stream(f"/{SERVICE}/Stream")
-        self._stream = stub(self._requests(), metadata=metadata)
+        self._open(metadata)
         while not self.epoch:
             StreamLink.receive(self)
 
     def send(self, call: int, method: Method, body: bytes, payloads: Sequence[Array], *, may_block: bool) -> None:
-        if self._closed or self._stream.done():
+        self.send_message([envelope(call, method, body, payloads)], may_block=may_block)
+        if payloads:
+            with self._queueing:
+                self._outbox.add_transfer(call, chunk_messages(call, payloads))
+            self._wake()
+
+    def send_message(self, parts: list[bytes | memoryview], *, may_block: bool) -> None:
+        if self._closed or not self._is_open():
+            self.close()
             raise LinkBroken("the stream has ended")
         with self._queueing:
-            self._outbox.add_message(envelope(call, method, body, payloads))
-            if payloads:
-                self._outbox.add_transfer(call, chunk_messages(call, payloads))
-        self._news.put(None)
+            self._outbox.add_message(b"".join(parts))
+        self._wake()
 
     def stop_payloads(self, call: int) -> None:
         with self._queueing:
@@ -76,13 +80,13 @@ class StreamLink(Link):
         with self._queueing:
             self._outbox.drop(call)
             self._outbox.add_message(cancellation(call))
-        self._news.put(None)
+        self._wake()
 
     def receive(self) -> bool:
         try:
             if self._closed:
                 raise StopIteration
-            message = next(self._stream)
+            message = self._next_message()
             self.moved_bytes += len(message)
             chunk = as_chunk(message)
             if chunk is None:
@@ -90,31 +94,54 @@ class StreamLink(Link):
             else:
                 self._inbox.on_chunk_data(*chunk)
         except BaseException as error:
+            closed_here = self._closed
             self.close()  # gRPC cannot resume a read that Ctrl-C ended
-            if isinstance(error, grpc.RpcError):
+            if isinstance(error, grpc.RpcError) and not closed_here:
                 raise broken_by(error) from None
-            if isinstance(error, StopIteration | ValueError):  # ValueError: another thread has closed the channel
+            if isinstance(error, grpc.RpcError | StopIteration | ValueError):  # ValueError: the channel is closed
                 raise LinkBroken("the stream has ended") from None
             raise
         return True
 
     def close(self) -> None:
         self._closed = True
-        self._news.put(None)
-        self._stream.cancel()
+        self._end()
         self._channel.close()
         with self._queueing:
             self._outbox.clear()
 
+    def _next_request(self) -> bytes | None:
+        with self._queueing:
+            message = self._outbox.pop()
+        self.moved_bytes += len(message or b"")
+        return message
+
+    # The rest is the stream itself, by grpcio's public calls.
+
+    def _open(self, metadata: Metadata) -> None:
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        stub: Any = self._channel.stream_stream(f"/{SERVICE}/Stream")
+        self._stream = stub(self._requests(), metadata=metadata)
+
+    def _is_open(self) -> bool:
+        return not self._stream.done()
+
+    def _wake(self) -> None:
+        self._news.put(None)
+
+    def _next_message(self) -> bytes:
+        return next(self._stream)  # type: ignore[no-any-return]
+
+    def _end(self) -> None:
+        self._wake()
+        self._stream.cancel()
+
     def _requests(self) -> Iterator[bytes]:
         """Runs on a thread of gRPC's, which asks for each message when flow control has room for it."""
         while not self._closed:
-            with self._queueing:
-                message = self._outbox.pop()
-            if message is None:
+            if (message := self._next_request()) is None:
                 self._news.get()
             else:
-                self.moved_bytes += len(message)
                 yield message
 
 
@@ -125,6 +152,7 @@ class UnaryLink(StreamLink):
 
     def __init__(self, channel: grpc.Channel, metadata: Metadata, client: str, deliver: Deliver) -> None:
         super().__init__(channel, metadata, client, deliver)
+        self.express = False
         self._metadata = metadata
         self._deliver = deliver
         self._calls: dict[int, Any] = {}

@@ -74,6 +74,12 @@ class LaneLink(Link):
                 self._outbox.add_transfer(call, frames)
                 self._wake_writer()
 
+    def send_message(self, parts: list[bytes | memoryview], *, may_block: bool) -> None:
+        if may_block and not self._backlog:
+            self._write(lane.message_frame(parts))
+        else:
+            self._post(lane.framed(b"".join(parts)))
+
     def stop_payloads(self, call: int) -> None:
         with self._queueing:
             self._outbox.drop(call)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorsession import errors
 from tensorsession._dtypes import Array
+from tensorsession._wire import express
 from tensorsession._wire.methods import METHODS_BY_FIELD, Method
 from tensorsession._wire.transfer import Arrival
 from tensorsession.v1 import stream_pb2 as pb
@@ -38,10 +39,15 @@ class Link(ABC):
     transport: str
     epoch = 0
     max_message_bytes = 0
+    express = False
 
     @abstractmethod
     def send(self, call: int, method: Method, body: bytes, payloads: Sequence[Array], *, may_block: bool) -> None:
         """Raises LinkBroken only if the server cannot have got the call."""
+
+    @abstractmethod
+    def send_message(self, parts: list[bytes | memoryview], *, may_block: bool) -> None:
+        """As `send`, for a whole StreamRequest."""
 
     @abstractmethod
     def stop_payloads(self, call: int) -> None:
@@ -80,6 +86,9 @@ class Inbox:
         self._arriving: dict[int, tuple[Any, Arrival]] = {}
 
     def on_message(self, message: bytes | memoryview) -> None:
+        if message[0] == express.TAG:
+            self._deliver(express.REPLY.unpack_from(message)[4], Answer(message, ()))
+            return
         reply = pb.StreamResponse.FromString(message)  # type: ignore[arg-type]
         call, body = reply.id, reply.WhichOneof("body")
         if body in METHODS_BY_FIELD:
@@ -89,6 +98,7 @@ class Inbox:
                 self._deliver(call, Answer(getattr(reply, body), ()))
             else:
                 self._link.max_message_bytes = reply.get_server_info.max_message_bytes
+                self._link.express = reply.get_server_info.express_version == express.VERSION
                 self._link.epoch = reply.get_server_info.epoch
         elif body == "chunk":
             self.on_chunk_data(call, reply.chunk)

@@ -55,36 +55,49 @@ class Offer(NamedTuple):
         return cls(*(data[start : start + SECRET_BYTES] for start in range(len(_VERSION), len(data), SECRET_BYTES)))
 
 
+class _Descriptor:
+    """Closed when it is dropped, whether or not its frame was sent."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self) -> None:
+        os.close(self.number)
+
+
 class Frame:
-    """A frame on its way out. It owns its descriptor."""
+    """A frame on its way out."""
 
     __slots__ = ("_buffers", "_descriptor")
 
-    def __init__(self, buffers: list[bytes | memoryview], descriptor: int = -1) -> None:
+    def __init__(self, buffers: list[bytes | memoryview], descriptor: _Descriptor | None = None) -> None:
         self._buffers = buffers
         self._descriptor = descriptor
 
     def send(self, connection: socket.socket, flags: int = 0) -> bool:
         """Writes what the socket takes. True once all is written."""
-        rights = []
-        if self._descriptor >= 0:
-            rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._descriptor)))
-        sent = connection.sendmsg(self._buffers, rights, flags)
-        self.__del__()
-        while self._buffers and sent >= len(self._buffers[0]):
+        if self._descriptor is None:
+            sent = connection.sendmsg(self._buffers, (), flags)
+        else:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", self._descriptor.number))]
+            sent = connection.sendmsg(self._buffers, rights, flags)
+            self._descriptor = None
+        if sent == sum(map(len, self._buffers)):
+            return True
+        while sent >= len(self._buffers[0]):
             sent -= len(self._buffers.pop(0))
         if sent:
             self._buffers[0] = memoryview(self._buffers[0])[sent:]
-        return not self._buffers
-
-    def __del__(self) -> None:
-        if self._descriptor >= 0:
-            descriptor, self._descriptor = self._descriptor, -1
-            os.close(descriptor)
+        return False
 
 
 def framed(message: bytes) -> bytes:
     return HEADER.pack(MESSAGE, len(message), 0) + message
+
+
+def message_frame(parts: list[bytes | memoryview]) -> Frame:
+    """As `framed`, with no copy."""
+    return Frame([HEADER.pack(MESSAGE, sum(map(len, parts)), 0), *parts])
 
 
 def payload_frames(call: int, payloads: Sequence[Array], file_of: Callable[[Array], int | None]) -> Iterator[Frame]:
@@ -94,7 +107,7 @@ def payload_frames(call: int, payloads: Sequence[Array], file_of: Callable[[Arra
         except OSError:  # out of descriptors or of shared memory
             descriptor = None
         if descriptor is not None:
-            yield Frame([HEADER.pack(FILE, 0, call)], descriptor)
+            yield Frame([HEADER.pack(FILE, 0, call)], _Descriptor(descriptor))
         else:
             for slab in slabs(payload, CHUNK_BYTES):
                 yield Frame([HEADER.pack(CHUNK, len(slab), call), slab])

@@ -20,16 +20,18 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self, local_lane: bool = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "max_message_bytes", "local_lane", "epoch")
+    __slots__ = ("version", "max_message_bytes", "local_lane", "express_version", "epoch")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_LANE_FIELD_NUMBER: _ClassVar[int]
+    EXPRESS_VERSION_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     version: str
     max_message_bytes: int
     local_lane: bytes
+    express_version: int
     epoch: int
-    def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., express_version: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class CreateSessionRequest(_message.Message):
     __slots__ = ("graph", "lease", "renew_interval", "call_id")

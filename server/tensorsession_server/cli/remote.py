@@ -65,7 +65,8 @@ class Remote:
     @contextlib.contextmanager
     def without_session(self) -> Iterator[Callable[[Any], Any]]:
         """Gives a function from a request to its response. It works on a server too full for one more session."""
-        from tensorsession._transport.connection import Call, Connection
+        from tensorsession._transport.calls import Call
+        from tensorsession._transport.connection import Connection
         from tensorsession._transport.dialer import Dialer
 
         dialer = Dialer(self.address, "auto", self.credentials())

@@ -9,12 +9,14 @@ from typing import Any, Generic, NamedTuple
 from google.protobuf.message import DecodeError
 
 from tensorsession._dtypes import Array
+from tensorsession._wire import express
 from tensorsession._wire.methods import METHODS_BY_FIELD, Method, envelope
 from tensorsession._wire.transfer import Arrival, Outbox, Piece
 from tensorsession.errors import Cancelled, Error, InvalidArgument, ResourceExhausted, Unimplemented
 from tensorsession.v1 import stream_pb2 as pb
 from tensorsession_server.rpc import dispatch
 from tensorsession_server.rpc.call import Call
+from tensorsession_server.rpc.express import ExpressCalls
 from tensorsession_server.rpc.status import shortened
 from tensorsession_server.sessions.replies import MAX_NAME_LENGTH, Reply, Running
 from tensorsession_server.sessions.takes import Peer
@@ -49,6 +51,7 @@ class Conversation(Generic[Piece]):
         self._wake = wake
         self._hang_up = hang_up
         self._peer = Peer(self.end)
+        self._express = ExpressCalls(tenant)
         self._client = ""
         self._arriving: dict[int, _Arriving] = {}
         self._running: dict[int, Running] = {}
@@ -60,6 +63,14 @@ class Conversation(Generic[Piece]):
     def on_message(self, data: bytes | memoryview) -> None:
         """Raises InvalidArgument if the message is so wrong that the stream cannot go on."""
         if self._peer.ended:
+            return
+        if data and data[0] == express.TAG:
+            call, reply = self._express.answer(data)
+            if isinstance(reply, Error):
+                self._reply(call, None, reply)
+            else:
+                self.outbox.add_message(reply)
+                self._wake()
             return
         try:
             message = pb.StreamRequest.FromString(data)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from tensorsession.errors import Aborted, Cancelled, Error, Internal, ResourceEx
 from tensorsession_server import jobs
 from tensorsession_server.rpc.call import Call
 from tensorsession_server.sessions.replies import Caller, Reply, Running
+from tensorsession_server.sessions.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,11 @@ log = logging.getLogger(__name__)
 Handler: TypeAlias = Callable[[Call, Any, Any], Coroutine[Any, Any, None] | None]
 H = TypeVar("H", bound=Handler)
 
+# Told of each express call that was served: its name, its tenant, and when it began.
+ExpressObserver: TypeAlias = Callable[[str, Tenant, float], None]
+
 _handlers: dict[type, Handler] = {}
+express_observers: list[ExpressObserver] | None = []
 
 
 def handles(request_type: type) -> Callable[[H], H]:
@@ -30,8 +35,13 @@ def handles(request_type: type) -> Callable[[H], H]:
     return register
 
 
-def intercept(replace: Callable[[str, Handler], Handler]) -> None:
-    """Gives `replace` each call's name and handler, for the handler to use from now on."""
+def intercept(replace: Callable[[str, Handler], Handler], on_express: ExpressObserver | None = None) -> None:
+    """Gives `replace` each call's name and handler, for the handler to use from now on.
+
+    Express calls have no handler, so from now on they are declined, unless `on_express` will do for them.
+    """
+    global express_observers
+    express_observers = None if on_express is None or express_observers is None else [*express_observers, on_express]
     for request_type, handler in _handlers.items():
         _handlers[request_type] = replace(request_type.__name__.removesuffix("Request"), handler)
 

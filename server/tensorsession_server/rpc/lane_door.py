@@ -152,6 +152,8 @@ class _Connection:
         outbox = self._outbox
         if not outbox.messages:
             return outbox.pop()  # type: ignore[return-value]
+        if len(outbox.messages) == 1 or len(outbox.messages[0]) > _MESSAGES_BYTES_PER_WRITE:
+            return lane.message_frame([outbox.pop_message()])
         enough = outbox.message_bytes - _MESSAGES_BYTES_PER_WRITE
         messages = []
         while outbox.messages and outbox.message_bytes > enough:

@@ -10,9 +10,10 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tensorsession import __version__
-from tensorsession._wire import memory
+from tensorsession._wire import express, memory
 from tensorsession._wire.methods import CHUNK_BYTES, MAX_MESSAGE_BYTES, SERVICE
 from tensorsession.v1 import service_pb2, session_pb2  # noqa: F401  (reflection finds the service by this import)
+from tensorsession_server.rpc import dispatch
 from tensorsession_server.rpc.admission import Admission
 from tensorsession_server.rpc.call import Call
 from tensorsession_server.rpc.conversation import Conversation
@@ -29,7 +30,7 @@ _STOP_GRACE_SECONDS = 1
 
 def _grpc_options(max_message_bytes: int) -> list[tuple[str, int]]:
     return [
-        ("grpc.max_receive_message_length", min(max(max_message_bytes, 2 * CHUNK_BYTES), MAX_MESSAGE_BYTES)),
+        ("grpc.max_receive_message_length", min(max(max_message_bytes, 4 * CHUNK_BYTES), MAX_MESSAGE_BYTES)),
         # Or a second server would share the port in silence.
         ("grpc.so_reuseport", 0),
         # Or a burst of over 1,000 calls would have some dropped as CANCELLED.
@@ -88,6 +89,7 @@ class Server:
         self, call: Call, request: session_pb2.GetServerInfoRequest, response: session_pb2.GetServerInfoResponse
     ) -> None:
         response.version = __version__
+        response.express_version = 0 if dispatch.express_observers is None else express.VERSION
         response.max_message_bytes = min(self._host.limits.max_message_size, MAX_MESSAGE_BYTES)
         if request.local_lane and self._lane is not None:
             response.local_lane = self._lane.offer(call.tenant)

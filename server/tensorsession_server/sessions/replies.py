@@ -6,11 +6,10 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tensorsession._dtypes import Array
 from tensorsession.errors import Aborted, Error, InvalidArgument
-from tensorsession.v1.call_pb2 import CallId
 from tensorsession_server.state.ledger import Account
 
 MAX_CLIENTS = 100_000
@@ -18,6 +17,19 @@ MAX_NAME_LENGTH = 64
 # No client retries a call for longer than this.
 RETRY_WINDOW_SECONDS = 3600
 _REPLY_OVERHEAD = 300
+
+
+class CallId(Protocol):
+    """The fields of the message."""
+
+    @property
+    def client(self) -> str: ...
+    @property
+    def sequence(self) -> int: ...
+    @property
+    def acknowledged_below(self) -> int: ...
+    @property
+    def retry_of_epoch(self) -> int: ...
 
 
 class Reply(NamedTuple):
@@ -96,7 +108,9 @@ class KeptReplies:
     def keep(self, caller: Caller, sequence: int, outcome: Reply | Error) -> None:
         size = _REPLY_OVERHEAD
         if isinstance(outcome, Reply):
-            size += len(outcome.body) + sum([payload.nbytes for payload in outcome.payloads or ()])
+            size += len(outcome.body)
+            for payload in outcome.payloads or ():
+                size += payload.nbytes
         if size > self._limit:
             caller.calls.pop(sequence, None)
             caller.forgotten_below = max(caller.forgotten_below, sequence + 1)
@@ -117,8 +131,8 @@ class KeptReplies:
     def _acknowledge(self, caller: Caller, below: int) -> None:
         if below > caller.forgotten_below:
             caller.forgotten_below = below
-        for sequence in [sequence for sequence in caller.calls if sequence < below] if below else ():
-            if not isinstance(caller.calls[sequence], Running):
+        for sequence in [*caller.calls] if below else ():
+            if sequence < below and type(caller.calls[sequence]) is not Running:
                 self._drop(caller, sequence)
 
     def _drop(self, caller: Caller, sequence: int) -> None:

@@ -58,6 +58,7 @@ class StagingMap:
         self.durable: bool | None = None
         self.journal: MapJournal | None = None
         self.closed = False
+        self.deleted = False
         self.nbytes = 0
         self.total_put = 0
         self.total_popped = 0
@@ -136,6 +137,23 @@ class StagingMap:
             self._account.release_all(tensors)
             raise
 
+    def put_now(self, item: Item) -> bool:
+        """Admits a whole item, unless it would have to wait."""
+        put = Put((item,), item.nbytes, False, False)
+        self._check(put)
+        if self._producers or not self._has_room(put):
+            return False
+        self._account.hold_all(item.fields.values())
+        self._admit(put)
+        self._settle()
+        return True
+
+    def claim_now(self, key: int | None) -> Item | None:
+        """The item with this key, or with None the first, unless it would have to wait."""
+        if key is None:
+            return self._claim_first(1)[0] if self.ready and not self._consumers else None
+        return self._claim(self.ready[key]) if key in self.ready else None
+
     async def peek(self, key: int, timeout: float | None) -> Item:
         return self.ready.get(key) or (await self._wait_for_key(key, False, timeout))[0]
 
@@ -203,6 +221,7 @@ class StagingMap:
     def destroy(self) -> None:
         if self.journal is not None:
             self.journal.before_destroy()
+        self.deleted = True
         self._drop_all()
         waiters: list[Waiter[Any, Any]] = [waiter for _, waiter in self.waiting_consumers()]
         waiters += self.waiting_producers()
@@ -247,6 +266,8 @@ class StagingMap:
 
     def _settle(self) -> None:
         """Serves every waiter that can be served. Each one served may make way for another."""
+        if not self._room.count and not self._keys_to_serve:
+            return
         if self.journal is not None and self._room.count:
             self.journal.before_serving()
         while True:

@@ -18,7 +18,7 @@ from tensorsession_server.state.map_items import Item, Layout
 
 
 @functools.lru_cache(maxsize=256)  # so that a million items share one layout
-def _layout(form: pb.ItemForm, names: tuple[str, ...]) -> Layout:
+def layout_of(form: pb.ItemForm, names: tuple[str, ...]) -> Layout:
     if not names:
         raise InvalidArgument("an item needs at least one field")
     form = form or (pb.ITEM_FORM_DICT if any(names) else Layout.unnamed(len(names)).form)
@@ -41,11 +41,11 @@ def _layout(form: pb.ItemForm, names: tuple[str, ...]) -> Layout:
 def decode_item(call: Call, proto: pb.MapItem, all_fields: Sequence[str] = ()) -> Item:
     fields = proto.fields[:]
     names = tuple([field.name for field in fields])
-    layout = _layout(proto.form, names)
+    layout = layout_of(proto.form, names)
     key = proto.key if proto.HasField("key") else None
     positions: Sequence[int] = range(len(names))
     if all_fields:
-        layout = _layout(pb.ITEM_FORM_DICT, tuple(all_fields))
+        layout = layout_of(pb.ITEM_FORM_DICT, tuple(all_fields))
         if key is None or not set(names) <= set(all_fields):
             raise InvalidArgument("a part of an item needs a key, and fields whose names are among all the item's")
         positions = [layout.names.index(name) for name in names]
@@ -57,7 +57,7 @@ def decode_item(call: Call, proto: pb.MapItem, all_fields: Sequence[str] = ()) -
 
 
 def decode_stack(call: Call, proto: pb.MapItemStack) -> list[Item]:
-    layout = _layout(proto.form, tuple([field.name for field in proto.fields]))
+    layout = layout_of(proto.form, tuple([field.name for field in proto.fields]))
     stacks = [call.decode(field.tensor, f"field {quote(field.name)} of the stack") for field in proto.fields]
     count = len(proto.keys) or (len(stacks[0]) if stacks[0].ndim else 0)
     if not count or any(stack.shape[:1] != (count,) for stack in stacks):

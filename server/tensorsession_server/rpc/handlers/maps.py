@@ -39,7 +39,7 @@ def _owner(call: Call, ref: pb.MapRef) -> Session:
     return call.use_session(ref.session_id)
 
 
-def _open(call: Call, ref: pb.MapRef) -> StagingMap:
+def open_ref(call: Call, ref: pb.MapRef) -> StagingMap:
     stated = {field.name: value for field, value in ref.ListFields()}
     ordered, durable = stated.get("ordered"), stated.get("durable")
     if durable:
@@ -117,7 +117,7 @@ async def put(call: Call, request: pb.MapPutRequest, response: pb.MapPutResponse
     ref = request.map
     _containers(call, ref)  # the session first, for its handles; the map last, so that a bad item makes none
     item, timeout = decode_item(call, request.item, request.all_fields), seconds(request)
-    await _open(call, ref).put([item], timeout)
+    await open_ref(call, ref).put([item], timeout)
     response.key = item.key
 
 
@@ -127,7 +127,7 @@ async def put_many(call: Call, request: pb.MapPutManyRequest, response: pb.MapPu
     items, timeout = [decode_item(call, item) for item in request.items], seconds(request)
     if request.HasField("stack"):
         items += decode_stack(call, request.stack)
-    staging = _open(call, request.map)
+    staging = open_ref(call, request.map)
     if items:
         await staging.put(items, timeout)
     response.keys.extend([item.key for item in items])
@@ -137,12 +137,12 @@ async def put_many(call: Call, request: pb.MapPutManyRequest, response: pb.MapPu
 async def peek(call: Call, request: pb.MapPeekRequest, response: pb.MapPeekResponse) -> None:
     if not request.HasField("key"):
         raise InvalidArgument("a peek needs a key")
-    encode_item(call, await _open(call, request.map).peek(request.key, seconds(request)), response.item)
+    encode_item(call, await open_ref(call, request.map).peek(request.key, seconds(request)), response.item)
 
 
 @handles(pb.MapPopRequest)
 async def pop(call: Call, request: pb.MapPopRequest, response: pb.MapPopResponse) -> None:
-    staging, timeout = _open(call, request.map), seconds(request)
+    staging, timeout = open_ref(call, request.map), seconds(request)
     if request.HasField("key"):
         items = [await staging.claim_key(request.key, timeout)]
     else:
@@ -153,7 +153,7 @@ async def pop(call: Call, request: pb.MapPopRequest, response: pb.MapPopResponse
 
 @handles(pb.MapPopManyRequest)
 async def pop_many(call: Call, request: pb.MapPopManyRequest, response: pb.MapPopManyResponse) -> None:
-    staging = _open(call, request.map)
+    staging = open_ref(call, request.map)
     items = await _claim_many(staging, request)
     _hand_over(call, staging, items, request, response)
     staging.commit(items)
@@ -168,7 +168,7 @@ async def take(call: Call, request: pb.MapTakeRequest, response: pb.MapTakeRespo
         raise InvalidArgument("client names no open Stream")
     if len(request.take_id) > MAX_NAME_LENGTH:
         raise InvalidArgument(f"take_id has at most {MAX_NAME_LENGTH} bytes")
-    staging = _open(call, request.map)
+    staging = open_ref(call, request.map)
     items = await _claim_many(staging, request)
     _hand_over(call, staging, items, request, response)
     response.take_id = request.take_id or secrets.token_hex(16)
@@ -189,7 +189,7 @@ def give_back(call: Call, request: pb.MapGiveBackRequest, response: pb.MapGiveBa
 
 @handles(pb.MapStatsRequest)
 def stats(call: Call, request: pb.MapStatsRequest, response: pb.MapStatsResponse) -> None:
-    describe_map(_open(call, request.map), request.map.container, request.map.shared_name, response.stats)
+    describe_map(open_ref(call, request.map), request.map.container, request.map.shared_name, response.stats)
 
 
 @handles(pb.MapClearRequest)
@@ -208,7 +208,7 @@ def clear(call: Call, request: pb.MapClearRequest, response: pb.MapClearResponse
 
 @handles(pb.MapCloseRequest)
 def close(call: Call, request: pb.MapCloseRequest, response: pb.MapCloseResponse) -> None:
-    _open(call, request.map).close()
+    open_ref(call, request.map).close()
 
 
 @handles(pb.MapDeleteRequest)

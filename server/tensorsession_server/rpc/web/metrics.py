@@ -73,7 +73,7 @@ class Metrics:
         self._host = host
         self._admission = admission
         self._tallies: dict[str, defaultdict[Tenant, _Tally]] = {}
-        dispatch.intercept(self._counted)
+        dispatch.intercept(self._counted, lambda method, tenant, started: self._tallies[method][tenant].add(started))
 
     def _counted(self, method: str, handler: dispatch.Handler) -> dispatch.Handler:
         tallies = self._tallies[method] = defaultdict(_Tally)
