@@ -27,7 +27,7 @@ REFUSED_OPS: Mapping[str, str] = {
         "it would write the server's files": """
             WriteFile Save SaveV2 SaveSlices MergeV2Checkpoints CreateSummaryFileWriter CreateSummaryDbWriter
             DatasetToTFRecord SaveDataset SaveDatasetV2 SnapshotDataset SnapshotDatasetV2 CacheDataset CacheDatasetV2
-            FileSystemSetConfiguration Print PrintV2
+            FileSystemSetConfiguration
         """,
         "it would have the server contact another host": """
             RemoteCall Rpc TryRpc RpcCall RpcClient RpcServer DataServiceDataset DataServiceDatasetV2
