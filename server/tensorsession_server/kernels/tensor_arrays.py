@@ -162,7 +162,10 @@ _register_legacy_create("TensorArrayV2", 26)
 def gradient_with_shape(
     context: Context, handle: AnyArray, flow_in: AnyArray, shape_to_prepend: Index, *, source: str
 ) -> tuple[AnyArray, AnyArray]:
-    array = _array(context, handle).gradient(source, shape_operand(shape_to_prepend, "shape_to_prepend"))
+    forward = _array(context, handle)
+    if forward.is_gradient:
+        raise InvalidArgument("the handle names a gradient array, which has no gradient; pass its forward array's")
+    array = forward.gradient(source, shape_operand(shape_to_prepend, "shape_to_prepend"))
     return box(_RunArray(context, array), RESOURCE), _FLOW
 
 

@@ -39,7 +39,7 @@ METHODS = [
     )
 ]
 
-_REMEMBERED_REQUESTS = 1000
+_REMEMBERED_REQUESTS = 10_000
 _MAX_PARTIAL_RUNS = 1000
 _MAX_CALLABLES = 10_000
 # No node can have this name, so it is free in the session's private state.
