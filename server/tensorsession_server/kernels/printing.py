@@ -48,7 +48,7 @@ def string_format(
 def _summarized(tensor: AnyArray, edge: int, depth: int) -> bytes:
     """The first and the last `edge` entries of each axis."""
     if not tensor.ndim:
-        return _element(tensor, quoted=depth > 0)
+        return _element(tensor)
     if not tensor.size:
         return b"[]"
     count = len(tensor)
@@ -58,12 +58,12 @@ def _summarized(tensor: AnyArray, edge: int, depth: int) -> bytes:
     return b"[" + gap.join(entries) + b"]"
 
 
-def _element(scalar: AnyArray, *, quoted: bool) -> bytes:
+def _element(scalar: AnyArray) -> bytes:
     if scalar.dtype not in PLAIN:
         return f"<{dtype_name(scalar.dtype)}>".encode()
     if scalar.dtype == STRING:
         text: bytes = scalar.item()
-        return b'"%s"' % text.decode("latin-1").translate(_ESCAPES).encode("latin-1") if quoted else text
+        return b'"%s"' % text.decode("latin-1").translate(_ESCAPES).encode("latin-1")
     if scalar.dtype.kind in "biu":
         return b"%d" % scalar.item()
     if scalar.dtype.kind == "c":
