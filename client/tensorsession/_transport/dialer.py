@@ -22,6 +22,7 @@ from tensorsession.v1.session_pb2 import GetServerInfoRequest, GetServerInfoResp
 
 Transport: TypeAlias = Literal["auto", "local", "stream", "unary"]
 
+_LONGEST_ATTEMPT_SECONDS = 3600  # gRPC takes an infinite timeout for one that has passed
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # A connection of its own, which starts with no back-off and shares no flow control.
@@ -48,6 +49,7 @@ class Dialer:
 
     def dial(self, client: str, deliver: Deliver, timeout: float) -> Link:
         """One attempt. Raises LinkBroken."""
+        timeout = min(timeout, _LONGEST_ATTEMPT_SECONDS)
         if self._offer is not None:  # it lasts as long as the server does, and needs no gRPC, which a fork may lack
             with contextlib.suppress(LinkBroken):
                 return LaneLink(self._offer, client, deliver, timeout)
