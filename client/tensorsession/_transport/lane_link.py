@@ -7,6 +7,7 @@ import hmac
 import select
 import socket
 import threading
+import time
 from collections.abc import Sequence
 
 from tensorsession._dtypes import Array
@@ -18,6 +19,7 @@ from tensorsession._wire.transfer import Outbox, slabs
 
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _NO_WAIT = _NO_SIGNAL | int(socket.MSG_DONTWAIT)
+_COPIED_BYTES = 16 * 1024  # less is quicker to copy than to send in parts
 _SLAB_BYTES = 16 * 1024**2
 
 
@@ -43,6 +45,7 @@ class LaneLink(Link):
         self._writer: threading.Thread | None = None
         self._backlog = False  # whether the writer has messages, which later ones must not pass
         self._closed = False
+        self._spins = False  # whether the last wait was so short that it is better spent awake
         try:
             self._socket.settimeout(timeout)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, lane.SOCKET_BUFFER_BYTES)
@@ -76,7 +79,7 @@ class LaneLink(Link):
 
     def send_message(self, parts: list[bytes | memoryview], *, may_block: bool) -> None:
         if may_block and not self._backlog:
-            self._write(lane.message_frame(parts))
+            self._write(lane.framed(b"".join(parts)) if len(parts[-1]) < _COPIED_BYTES else lane.message_frame(parts))
         else:
             self._post(lane.framed(b"".join(parts)))
 
@@ -90,7 +93,7 @@ class LaneLink(Link):
             self._post(lane.framed(cancellation(call)))
 
     def receive(self) -> bool:
-        if not self._closed and not self._poll.poll(1000):  # Ctrl-C nearly always lands here, where it harms nothing
+        if not self._closed and not self._wait_for_bytes():  # Ctrl-C nearly always lands here, where it harms nothing
             return False
         try:
             if self._closed:
@@ -118,6 +121,15 @@ class LaneLink(Link):
 
     def __del__(self) -> None:
         self._socket.close()
+
+    def _wait_for_bytes(self) -> bool:
+        poll, give_up = self._poll.poll, time.perf_counter() + lane.SPIN_SECONDS
+        while self._spins and time.perf_counter() < give_up:
+            if poll(0):
+                return True
+        ready = poll(1000)
+        self._spins = time.perf_counter() < give_up
+        return bool(ready)
 
     def _write(self, frame: bytes | Frame | None) -> None:
         with self._writing:

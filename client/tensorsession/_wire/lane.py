@@ -22,6 +22,9 @@ HEADER = struct.Struct("<IIQ")  # kind, length of what follows, call
 CHUNK_BYTES = 1024**2
 SOCKET_BUFFER_BYTES = 2 * CHUNK_BYTES
 SECRET_BYTES = 16
+# Waking a sleeping process costs as much as a small call. While each reply comes within this time, a
+# client polls for the next. With one core that would only keep the server waiting.
+SPIN_SECONDS = 0.0002 if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) > 1 else 0.0
 
 _VERSION = b"lane1"
 _READ_BYTES = 64 * 1024
@@ -134,6 +137,10 @@ class FrameReader:
         self._descriptors: deque[int] = deque()
         # The frame whose body is being read straight to its place: kind, call, the whole place, the unfilled part.
         self._body: tuple[int, int, memoryview, memoryview] | None = None
+
+    @property
+    def in_frame(self) -> bool:
+        return self._body is not None
 
     def read(self, connection: socket.socket) -> None:
         """Reads once, and hands on each frame that is then whole. ConnectionError: the end, or a broken frame."""

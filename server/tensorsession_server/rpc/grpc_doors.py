@@ -20,6 +20,8 @@ from tensorsession_server.sessions.tenant import Tenant
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
+_SMALL_REPLY_BYTES = 16 * 1024
+
 
 class GrpcDoors:
     """`admit` gives the tenant of a call's sender, or raises."""
@@ -63,53 +65,72 @@ class GrpcDoors:
 
     async def _stream(self, _: object, context: Context) -> None:
         try:
-            await self._converse(self._admit(context), context)
+            await _Stream(self._admit(context), context).converse(self.conversations)
         except Error as error:
             await abort(context, error, self._epoch)
 
-    async def _converse(self, tenant: Tenant, context: Context) -> None:
-        wake, drained = asyncio.Event(), asyncio.Event()
-        conversation = Conversation(tenant, chunk_messages, wake.set, lambda: hang_up())
-        outbox = conversation.outbox
-        ended = False
 
-        def hang_up() -> None:
-            nonlocal ended
-            ended = True
-            wake.set()
+class _Stream:
+    def __init__(self, tenant: Tenant, context: Context) -> None:
+        self._context = context
+        self._conversation = Conversation(tenant, chunk_messages, self._on_reply, self._hang_up)
+        self._outbox = self._conversation.outbox
+        self._wake, self._drained = asyncio.Event(), asyncio.Event()
+        self._writing = asyncio.Lock()  # gRPC allows one write at a time
+        self._in_read = self._ended = False
 
-        async def read() -> None:
-            while isinstance(message := await context.read(), bytes):
-                chunk = as_chunk(message)
-                if chunk is None:
-                    conversation.on_message(message)
-                else:
-                    conversation.on_chunk_data(*chunk)
-                del message, chunk  # or an idle stream would keep them
-                while outbox.message_bytes > MAX_UNREAD_BYTES:
-                    drained.clear()
-                    await drained.wait()
-
-        reader = asyncio.create_task(read())
-        reader.add_done_callback(lambda _: wake.set())
-        self.conversations.add(conversation)
-        try:  # the one writer that gRPC allows
-            while not ended:
-                if (piece := outbox.pop()) is not None:
-                    await context.write(piece)
+    async def converse(self, registry: set[Conversation[bytes]]) -> None:
+        reader = asyncio.create_task(self._read())
+        reader.add_done_callback(lambda _: self._wake.set())
+        registry.add(self._conversation)
+        try:
+            while not self._ended:
+                if self._outbox:
+                    await self._write_one()
                     continue
-                drained.set()
+                self._drained.set()
                 if reader.done():
                     reader.result()
-                    if conversation.idle:  # the client has sent all that it will, and has every reply
+                    if self._conversation.idle:  # the client has sent all that it will, and has every reply
                         return
-                wake.clear()
-                await wake.wait()
+                self._wake.clear()
+                await self._wake.wait()
             raise Unavailable("the server is stopping, or this client has opened a newer stream")
         except grpc.aio.InternalError:  # the client went during a read or a write
             return
         finally:
-            self.conversations.discard(conversation)
-            conversation.end()
+            registry.discard(self._conversation)
+            self._conversation.end()
             if not reader.cancel() and not reader.cancelled():
                 reader.exception()
+
+    async def _read(self) -> None:
+        outbox = self._outbox
+        while isinstance(message := await self._context.read(), bytes):
+            self._in_read = True
+            if (chunk := as_chunk(message)) is None:
+                self._conversation.on_message(message)
+            else:
+                self._conversation.on_chunk_data(*chunk)
+            self._in_read = False
+            del message, chunk  # or an idle stream would keep them
+            if len(outbox.messages) == 1 and outbox.message_bytes < _SMALL_REPLY_BYTES and not self._writing.locked():
+                await self._write_one()  # here, which spares a small call a turn of the loop
+            if outbox:
+                self._wake.set()
+            while outbox.message_bytes > MAX_UNREAD_BYTES:
+                self._drained.clear()
+                await self._drained.wait()
+
+    async def _write_one(self) -> None:
+        async with self._writing:
+            if (piece := self._outbox.pop()) is not None:
+                await self._context.write(piece)
+
+    def _on_reply(self) -> None:
+        if not self._in_read:
+            self._wake.set()
+
+    def _hang_up(self) -> None:
+        self._ended = True
+        self._wake.set()

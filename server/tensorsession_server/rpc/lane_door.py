@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _HANDSHAKE_SECONDS = 10
 _MAX_HANDSHAKES = 1024
 _MESSAGES_BYTES_PER_WRITE = 256 * 1024
+_SMALL_REPLY_BYTES = 16 * 1024
 _FRAMES_PER_TURN = 4
 
 
@@ -110,6 +111,8 @@ class _Connection:
         self._in_read = True  # so that the replies to all that one read brings go in one write
         try:
             self._reader.read(self._socket)
+            if self._reader.in_frame:  # the rest is likely there already
+                self._reader.read(self._socket)
         except BlockingIOError:
             pass
         except (OSError, Error):
@@ -120,8 +123,19 @@ class _Connection:
             self._paused = self._loop.remove_reader(self._socket)
 
     def _wake(self) -> None:
-        if not (self._in_read or self._writing or self._closed):
-            self._write()
+        if self._in_read or self._writing or self._closed:
+            return
+        outbox = self._outbox
+        if len(outbox.messages) == 1 and not outbox.transfers and outbox.message_bytes < _SMALL_REPLY_BYTES:
+            data, sent = lane.framed(outbox.pop_message()), 0  # the usual case, in the fewest steps
+            try:  # noqa: SIM105
+                sent = self._socket.send(data)
+            except OSError:  # `_write` meets it again
+                pass
+            if sent == len(data):
+                return
+            self._unsent = Frame([data[sent:]])
+        self._write()
 
     def _write(self) -> None:
         try:
