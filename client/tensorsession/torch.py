@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 
 from tensorsession._arguments import duration
 from tensorsession._dtypes import BFLOAT16
-from tensorsession._sync import StagingMap, connect
+from tensorsession._relay import MapLocation, pops
+from tensorsession._sync import StagingMap
 from tensorsession._tensor import Tensor
-from tensorsession.errors import InvalidArgument, OutOfRange
-from tensorsession.v1.staging_map_pb2 import MapRef
+from tensorsession.errors import InvalidArgument
 
 try:
     import torch
@@ -23,6 +23,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("tensorsession.torch needs PyTorch: pip install torch", name="torch") from None
 
 __all__ = ["StagingMapDataset", "to_torch"]
+
+_IMPORTING_PROCESS = os.getpid()  # any other that has this module is a fork
 
 
 def to_torch(value: Any) -> Any:
@@ -60,11 +62,8 @@ class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __init__(self, staging_map: StagingMap, *, with_keys: bool = False, timeout: float | None = None) -> None:
         if not isinstance(staging_map, StagingMap):
             raise InvalidArgument(f"a dataset needs a map from ts.connect(...).staging_map(...), not {staging_map!r}")
-        # A forked worker inherits this, and it reconnects by itself. Any other gets what follows.
         self._map: StagingMap | None = staging_map
-        self._target = staging_map._client.target
-        self._options = {**staging_map._client.options, "session_id": staging_map._client.session_id}
-        self._ref = staging_map._ref.SerializeToString()
+        self._location = MapLocation.of(staging_map)
         self._with_keys = with_keys
         self._timeout = duration(timeout)
 
@@ -72,16 +71,12 @@ class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return {**self.__dict__, "_map": None}
 
     def __iter__(self) -> Iterator[Any]:
-        with contextlib.ExitStack() as stack:
-            source = self._map
-            if source is None:
-                session = stack.enter_context(connect(self._target, **self._options))
-                source = StagingMap(session._client, MapRef.FromString(self._ref))
-            while True:
-                # Not `take`: a DataLoader suspends one worker until another has filled its batch, and what the first
-                # had taken would keep the room in a bounded map that the other is waiting for.
-                try:
-                    key, item = source.pop(timeout=self._timeout)
-                except OutOfRange:
-                    return
-                yield (key, to_torch(item)) if self._with_keys else to_torch(item)
+        # Pops, and no takes: a DataLoader suspends one worker until another has filled its batch, and what the first
+        # had taken would keep the room in a bounded map that the other is waiting for.
+        forked = os.getpid() != _IMPORTING_PROCESS
+        if self._map is not None and (not forked or self._map._connection.transport == "local"):
+            pairs = pops(self._map, self._timeout)
+        else:
+            pairs = (self._location.relayed_pops if forked else self._location.pops)(self._timeout)
+        for key, item in pairs:
+            yield (key, to_torch(item)) if self._with_keys else to_torch(item)

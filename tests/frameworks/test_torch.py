@@ -1,3 +1,4 @@
+import multiprocessing
 import pickle
 import re
 
@@ -10,6 +11,8 @@ from support.tools import ROOT
 
 torch = pytest.importorskip("torch", reason="needs the interop extra")
 from tensorsession.torch import StagingMapDataset, to_torch  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 
 DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 
@@ -99,7 +102,6 @@ def produce(frames, count):
     frames.close()
 
 
-@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 @pytest.mark.parametrize(
     ("start", "transport"), [(None, "auto"), ("fork", "local"), ("fork", "stream"), ("spawn", "auto")]
 )
@@ -133,9 +135,28 @@ def test_a_pickled_dataset_keeps_its_credentials_and_leaves_the_session_open(sta
         assert numbers.size() == 0
 
 
-def test_a_dataset_gives_up_after_its_timeout(session):
+@pytest.mark.parametrize(
+    ("transport", "workers"), [("auto", {}), ("stream", {"num_workers": 1, "multiprocessing_context": "fork"})]
+)
+def test_a_dataset_gives_up_after_its_timeout(session, workers):
     with pytest.raises(ts.errors.DeadlineExceeded):
-        list(StagingMapDataset(session.staging_map(), timeout=0))
+        list(torch.utils.data.DataLoader(StagingMapDataset(session.staging_map(), timeout=0), **workers))
+
+
+@pytest.mark.parametrize("transport", ["local", "stream"])
+def test_a_killed_worker_stops_waiting_for_items(session, wait_until):
+    frames = session.staging_map()
+    worker = multiprocessing.get_context("fork").Process(target=list, args=[StagingMapDataset(frames)])
+    worker.start()
+    try:
+        wait_until(lambda: frames.stats().waiting_consumers == 1)
+    finally:
+        worker.kill()
+        worker.join()
+
+    wait_until(lambda: frames.stats().waiting_consumers == 0)
+    frames.put(1, 10)
+    assert frames.size() == 1
 
 
 def test_a_dataset_needs_a_map():
@@ -143,7 +164,6 @@ def test_a_dataset_needs_a_map():
         StagingMapDataset("frames")
 
 
-@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 def test_the_manual_runs(server, capsys):
     section = (ROOT / "docs/frameworks.md").read_text().partition("\n## PyTorch\n")[2].partition("\n## ")[0]
     names = {}
