@@ -1,0 +1,34 @@
+"""What can be checked of the deployment files without an engine or a cluster."""
+
+import json
+import re
+
+import pytest
+
+from support.tools import ROOT, require, run_tool
+from tensorsession_server.cli.serve import serve
+
+
+def test_the_workflow_is_valid():
+    require("actionlint")
+    assert run_tool("actionlint", *(ROOT / ".github/workflows").iterdir()).stdout == ""
+
+
+def test_the_shell_scripts_are_clean():
+    require("shellcheck")
+    scripts = ["scripts/install-tools", "scripts/check-protocol", "examples/grpcurl/tour.sh"]
+    assert run_tool("shellcheck", *scripts).stdout == ""
+
+
+def test_compose_publishes_to_this_host_alone():
+    require("docker-compose")
+    command = "docker-compose", "--file", "docker/compose.yaml", "--profile", "sidecar", "config", "--format", "json"
+    services = json.loads(run_tool(*command).stdout)["services"]
+    assert [port["host_ip"] for port in services["server"]["ports"]] == ["127.0.0.1"]
+    assert services["sidecar"]["network_mode"] == "service:server"
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "kubernetes.yaml"])
+def test_the_server_knows_each_setting(name):
+    settings = set(re.findall(r"TENSORSESSION_\w+", (ROOT / "docker" / name).read_text()))
+    assert settings and settings <= {parameter.envvar for parameter in serve.params}
