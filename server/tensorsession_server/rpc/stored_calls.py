@@ -47,7 +47,7 @@ class _StoredCall:
         if call_id is not None and call_id.retry_of_epoch not in (0, tenant.epoch):
             if await self._answer_retry(call, request, response):
                 return
-        elif session is not None and session.restored and name not in _UNATTENDED:
+        elif session is not None and session.restored and _can_tell(name, request, session):
             session.restored = False
             call.use_session(session.id)
             raise SessionRestored(
@@ -103,6 +103,11 @@ class _StoredCall:
             await outcome
         failure = outcome.result()
         return failure and type(failure)(failure.message, failure.reason)
+
+
+def _can_tell(name: str, request: Any, session: Session) -> bool:
+    """Whether SessionRestored may stand in for the call. A take that was retried must be able to end."""
+    return session.takes.map_of(request.take_id) is None if name == "MapCommit" else name not in _UNATTENDED
 
 
 def _named_maps(call: Call, ref: pb.MapRef) -> list[StagingMap]:

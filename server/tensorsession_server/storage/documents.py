@@ -81,7 +81,7 @@ class DocumentWriter:
             number = self._number(buffer, lambda: np.frombuffer(join_strings(buffer.ravel().tolist()), np.uint8))
             return number, buffer.size, _offset(tensor, buffer) // STRING.itemsize
         dense = buffer if buffer.flags.c_contiguous else buffer.transpose(np.argsort(buffer.strides)[::-1])
-        if not (tensor.size and dense.flags.c_contiguous):
+        if not (0 < tensor.nbytes <= buffer.nbytes and dense.flags.c_contiguous):
             own = tensor.view()  # an object that no other tensor has as its buffer
             return self._number(own, lambda: own), 0, None
         strides = None if tensor.flags.c_contiguous else tensor.strides
@@ -124,15 +124,17 @@ class TensorTable:
     def _numbers(self, dtype: DType, shape: tuple[int, ...], content: Any) -> Array:
         number, offset, strides = _view(content)
         buffer = self._buffers[number]
-        if not math.prod(shape):
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not nbytes:
             return np.empty(shape, dtype)
         # NumPy's own check of the bounds can overflow.
-        steps = [math.prod(shape) * dtype.itemsize - dtype.itemsize]
+        steps = [nbytes - dtype.itemsize]
         if strides is not None:
             steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
         first = offset + sum([step for step in steps if step < 0])
         end = offset + sum([step for step in steps if step > 0]) + dtype.itemsize
-        fields.require(buffer.dtype != STRING and first >= 0 and end <= len(buffer), "a tensor beyond its buffer")
+        inside = first >= 0 and max(end, nbytes) <= len(buffer)
+        fields.require(buffer.dtype != STRING and inside, "a tensor beyond its buffer")
         return np.ndarray(shape, dtype, buffer, offset, strides)
 
     def _strings(self, dtype: DType, shape: tuple[int, ...], content: Any) -> Array:

@@ -16,7 +16,7 @@ from tensorsession_server.storage.maps import MapName
 class DurableMap:
     """`since` is the last start of the server in which the map may have changed without the journal, or 0.
 
-    `on_delete` adds to a batch whatever else the map's deletion needs.
+    `on_delete` is told of the map's deletion, and gives what adds that to a batch.
     """
 
     def __init__(
@@ -27,7 +27,7 @@ class DurableMap:
         staging: StagingMap,
         identity: int,
         since: int,
-        on_delete: Callable[[MapName, Batch], None],
+        on_delete: Callable[[MapName], Callable[[Batch], None]],
     ) -> None:
         self.journal = journal
         self.containers = containers
@@ -35,13 +35,13 @@ class DurableMap:
         self.staging = staging
         self.identity = identity
         self.since = since
-        self.on_delete = on_delete
         # The numbers of its committed records. It has none until its first commit.
         self.record: int | None = None
         self.item_records: dict[int, int] = {}
         self.deleted = False
         # Whether an undo has ever put back items that a take still thinks are its own.
         self.has_revoked = False
+        self._on_delete = on_delete
         self._change: _MapChange | None = None
         staging.journal = self
 
@@ -67,6 +67,7 @@ class DurableMap:
 
     def before_destroy(self) -> None:
         self.before_change(self.staging.all_keys())
+        self.change().write_deletion = self._on_delete(self.name)
         self.deleted = True
 
     async def committed(self) -> None:
@@ -87,9 +88,9 @@ class _MapChange:
     def __init__(self, durable: DurableMap) -> None:
         self.batch = durable.journal.pending
         self.items_before: dict[int, list[ItemImage]] = {}
+        self.write_deletion: Callable[[Batch], None] | None = None
         self._durable = durable
         self._map_before = durable.staging.image()
-        self._deleted_before = durable.deleted
         self._had_claims = False
         self._record: int | None = None
         self._item_records: dict[int, int | None] = {}
@@ -107,9 +108,9 @@ class _MapChange:
         durable, staging = self._durable, self._durable.staging
         if durable.record is not None:
             batch.remove(durable.record)
-        if durable.deleted:
-            durable.on_delete(durable.name, batch)
-        else:
+        if self.write_deletion is not None:
+            self.write_deletion(batch)
+        if not durable.deleted:
             about = {"id": durable.identity, "name": durable.name, "since": durable.since}
             self._record = batch.add({"kind": "map", **about, "map": staging.image()})
         for key in staging.all_keys() if durable.record is None else self.items_before:
@@ -136,8 +137,8 @@ class _MapChange:
 
     def _undo(self, images: list[ItemImage]) -> None:
         durable, staging = self._durable, self._durable.staging
-        if durable.deleted and not self._deleted_before:
-            durable.deleted = False
+        if self.write_deletion is not None:
+            durable.deleted = staging.deleted = False
             _, _, container, name = durable.name
             successor = durable.containers.find(type(staging), container, name)
             if successor is not None and isinstance(successor.journal, DurableMap):  # nothing of it is on disk

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import logging
 import os
-import sqlite3
 import struct
 import zlib
 from collections.abc import Callable, Iterator
@@ -148,11 +147,7 @@ class Journal:
 
         failure = None
         try:
-            try:
-                self._file.commit(records(), lasting.removed + batch.removed)
-            except sqlite3.OperationalError:
-                self._file.empty_log()
-                self._file.commit(records(), lasting.removed + batch.removed)
+            self._file.commit_to_log(records, lasting.removed + batch.removed)
             commits = self._file.seal.commits
             with contextlib.suppress(OSError):  # a mark that lags is still true
                 os.pwrite(self._mark, _MARK.pack(commits, zlib.crc32(commits.to_bytes(8, "little"))), 0)

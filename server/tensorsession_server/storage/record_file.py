@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sqlite3
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -204,9 +205,18 @@ class RecordFile:
             raise
         self.seal = seal
 
-    def empty_log(self) -> None:
-        """Moves the write-ahead log into the file, so that its space can be used again."""
-        self._database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+    def commit_to_log(self, added: Callable[[], Iterable[tuple[int, Record]]], removed: Sequence[int]) -> None:
+        """`commit`, for a file with a write-ahead log, making the most of a disk that is nearly full."""
+        log = f"{self.path}-wal"
+        for last_try in (False, True):
+            size = os.stat(log).st_size
+            try:
+                return self.commit(added(), removed)
+            except sqlite3.OperationalError:
+                os.truncate(log, size)  # SQLite would leave the disk filled with what it could not commit
+                if last_try:
+                    raise
+                self._database.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()  # frees the log for new commits
 
     def close(self) -> None:
         self._database.close()

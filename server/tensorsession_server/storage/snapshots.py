@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.storage import disk
 from tensorsession_server.storage.cut import records_of, take_cut
 from tensorsession_server.storage.documents import Document
-from tensorsession_server.storage.journal import Batch, Journal
+from tensorsession_server.storage.journal import Batch, Journal, Outcome
 from tensorsession_server.storage.maps import MapName
 from tensorsession_server.storage.record_file import RecordFile
 
@@ -33,16 +33,20 @@ class Snapshots:
         self._deletions = deletions
         self._lock = asyncio.Lock()
 
-    def note_deletion(self, name: MapName, batch: Batch) -> None:
+    def note_deletion(self, name: MapName) -> Callable[[Batch], None]:
         """A snapshot may have the map from before it was durable, and must not bring that back."""
-        number = batch.add({"kind": "deletion", "name": name, "cuts": self._cuts})
-
-        def note(outcome: asyncio.Future[object]) -> None:
-            if outcome.result() is None:
-                self._deletions[number] = name, cuts
-
         cuts = self._cuts
-        batch.outcome.add_done_callback(note)
+
+        def write(batch: Batch) -> None:
+            number = batch.add({"kind": "deletion", "name": name, "cuts": cuts})
+
+            def note(outcome: Outcome) -> None:
+                if outcome.result() is None:
+                    self._deletions[number] = name, cuts
+
+            batch.outcome.add_done_callback(note)
+
+        return write
 
     async def save(self, session_ids: Collection[str], *, last: bool = False) -> None:
         """Returns once a cut that was taken during this call is on disk. Calls that wait together share one."""
