@@ -18,7 +18,7 @@ from tensorsession._text import format_bytes
 from tensorsession._transport.call_ids import Slots
 from tensorsession._transport.calls import Call
 from tensorsession._transport.dialer import Dialer
-from tensorsession._transport.link import Answer, Link, LinkBroken
+from tensorsession._transport.link import Answer, Link, LinkBroken, inherited_links
 from tensorsession._wire import express
 from tensorsession._wire.methods import DRAINING
 from tensorsession.errors import Cancelled, DeadlineExceeded, Error, NotFound, ResourceExhausted, Unavailable
@@ -114,7 +114,7 @@ class Connection:
         """In the child: the parent keeps the link and its calls, and this process dials anew when it needs to."""
         if self._link is not None:
             self._link.disown()
-            _inherited.append(self._link)
+            inherited_links.append(self._link)
         self._reset()
 
     def _start(self, call: Call, *, may_block: bool) -> None:
@@ -306,7 +306,3 @@ def _finish(call: Call) -> None:
     elif call.orphaned is not None and isinstance(call.outcome, Answer):
         call.orphaned(call.outcome.message)
     call.callback = call.outcome = None
-
-
-# Links from before a fork. Finalizing gRPC's objects in the child could hang it, or end the parent's calls.
-_inherited: list[Link] = []

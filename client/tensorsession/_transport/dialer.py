@@ -12,7 +12,7 @@ from tensorsession._credentials import Credentials
 from tensorsession._transport import direct_stream
 from tensorsession._transport.grpc_links import Metadata, StreamLink, UnaryLink, broken_by
 from tensorsession._transport.lane_link import LaneLink
-from tensorsession._transport.link import Deliver, Link, LinkBroken
+from tensorsession._transport.link import Deliver, Link, LinkBroken, inherited_links
 from tensorsession._transport.tls import channel_credentials, find_mismatch
 from tensorsession._wire import memory
 from tensorsession._wire.lane import Offer
@@ -54,6 +54,12 @@ class Dialer:
             with contextlib.suppress(LinkBroken):
                 return LaneLink(self._offer, client, deliver, timeout)
             self._offer = None
+        if any(link.transport != "local" for link in inherited_links):
+            message = (
+                "this process was forked from one with a gRPC connection, and gRPC may crash if it is used here; start "
+                'workers with multiprocessing.get_context("spawn"), or connect only after the fork'
+            )
+            raise LinkBroken(message, FailedPrecondition(message, "FORKED"))
         try:
             channel = self.open_channel()
         except InvalidArgument as error:  # the TLS files are read each time, as they may have been renewed

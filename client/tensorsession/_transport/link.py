@@ -69,6 +69,10 @@ class Link(ABC):
         """In a forked child: lets go, without disturbing the parent's use."""
 
 
+# Links from before a fork. Finalizing gRPC's objects in the child could hang it, or end the parent's calls.
+inherited_links: list[Link] = []
+
+
 def hello(client: str) -> bytes:
     return pb.StreamRequest(id=HELLO_CALL, hello=pb.Hello(client=client)).SerializeToString()
 
