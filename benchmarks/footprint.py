@@ -43,7 +43,7 @@ def start() -> Rows:
     times = []
     for _ in range(5):
         began = time.perf_counter()
-        with server() as (peer, session):
+        with server() as (peer, _):
             times.append(time.perf_counter() - began)
             idle = resident(peer)
     yield ["From launch to a session, median of 5", f"{np.median(times):.2f} s"]
@@ -118,9 +118,7 @@ def guards() -> Rows:
 
 def _huge_put(target: str, session_id: str, transport: str, size: int) -> tuple[str, float, int]:
     with ts.connect(target, session_id=session_id, transport=transport) as session:
-        # An ordinary array would have to be copied to shared memory, and so be there twice.
-        tensor = ts.Tensor.allocate("uint8", (size,), shared=transport == "local")
-        tensor.numpy().fill(7)
+        tensor = np.full(size, 7, np.uint8)
         began = time.perf_counter()
         return session.put(tensor).export(), time.perf_counter() - began, _own_peak()
 
@@ -147,6 +145,7 @@ def huge() -> Rows:
     for transport in ("stream", "local"):
         with server(transport=transport) as (peer, session):
             handle, *put = in_new_process(_huge_put, session.target, session.id, transport, size)
+            session.run([ts.ops.max(session.handle(handle))])  # so that a memory file counts as the server's
             get = in_new_process(_huge_get, session.target, session.id, transport, handle)
             sides = [
                 f"{name} {took:.1f} s, client's peak {peak / size:.2f}"
