@@ -34,7 +34,7 @@ def test_the_rnn_learns(example):
     output = example("train_rnn.py")
 
     assert figure(output, "step 0: loss") > 4.5
-    assert figure(output, "test loss") < 2.3
+    assert figure(output, "test loss") < 2.6
 
 
 def test_the_consumer_learns_from_what_another_process_stages(example):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from functools import cache
+from typing import Any
 
 import numpy as np
 from google.protobuf.empty_pb2 import Empty
@@ -34,7 +35,7 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def _contents(message: bytes, number: int) -> list[bytes]:
-    fields = UnknownFieldSet(Empty.FromString(message))
+    fields: Any = UnknownFieldSet(Empty.FromString(message))  # its stubs do not say that it iterates
     return [field.data for field in fields if (field.field_number, field.wire_type) == (number, _DELIMITED)]
 
 
