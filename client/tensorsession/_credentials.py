@@ -86,13 +86,16 @@ def tls_from_environment(*, required: bool = False, **given: str | None) -> Tls 
 def read_token_file(path: FilePath) -> dict[str, str]:
     """The tenant of each token. A line is "TENANT TOKEN", a lone token for the default tenant, or a # comment."""
     tenants: dict[str, str] = {}
-    for number, line in enumerate(_read_text(path, "token file").splitlines(), start=1):
-        words = re.split(r"(?:^|\s)#", line)[0].split()
+    lines = [re.split(r"(?:^|\s)#", line)[0].split() for line in _read_text(path, "token file").splitlines()]
+    has_names = any(len(words) > 1 for words in lines)
+    for number, words in enumerate(lines, start=1):
         if not words:
             continue
         tenant, token = (words[0] if len(words) > 1 else DEFAULT_TENANT), words[-1]
         if len(words) > 2:
             fault = 'write "TENANT TOKEN", or a token alone'
+        elif has_names and len(words) == 1 and len(token) < 2 * _MIN_TOKEN_LENGTH:  # or a name would be a token
+            fault = 'it looks like a tenant with no token; write "TENANT TOKEN", with "default" for a lone token'
         elif len(token) < _MIN_TOKEN_LENGTH or not _TOKEN.fullmatch(token):
             fault = f"the token, which comes last, needs {_MIN_TOKEN_LENGTH} or more printable ASCII characters"
         elif not TENANT_NAME.fullmatch(tenant):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
 import click
 
@@ -35,7 +36,8 @@ def _fault(remote: Remote, timeout: float) -> str | None:
     dialer = Dialer(remote.address, "unary", remote.credentials(with_token=False))
     try:
         with dialer.open_channel() as channel:
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=SERVICE), timeout)
+            stub: Any = health_pb2_grpc.HealthStub(channel)
+            reply = stub.Check(health_pb2.HealthCheckRequest(service=SERVICE), timeout)
     except grpc.RpcError as failure:
         mismatch = dialer.find_mismatch() if failure.code() == grpc.StatusCode.UNAVAILABLE else None
         return mismatch.message if mismatch else f"no tensorsession server answers at {remote.address}"

@@ -32,7 +32,7 @@ def _limit_flags(command: Any) -> Any:
     return command
 
 
-def _choice(*values: str) -> click.ParamType:
+def _choice(*values: str) -> Any:
     return click.Choice(values, case_sensitive=False)
 
 
