@@ -117,6 +117,6 @@ def _named_maps(call: Call, ref: pb.MapRef) -> list[StagingMap]:
 
 def _is_durable(call: Call, request: Any, session: Session | None) -> bool:
     if isinstance(request, pb.MapCommitRequest):
-        staging = session and session.takes.map_of(request.take_id)
+        staging = session.takes.map_of(request.take_id) if session else None
         return staging is not None and staging.journal is not None
     return hasattr(request, "map") and any(each.journal is not None for each in _named_maps(call, request.map))

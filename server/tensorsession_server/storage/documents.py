@@ -141,7 +141,8 @@ class TensorTable:
         number, count, start = _strings_view(content)
         if self._buffers[number].dtype != STRING:
             self._buffers[number] = from_content(dtype, (count,), self._buffers[number])
-        return self._buffers[number][start : start + math.prod(shape)].reshape(shape)
+        strings: Array = self._buffers[number]
+        return strings[start : start + math.prod(shape)].reshape(shape)
 
     def _boxed(self, dtype: DType, shape: tuple[int, ...], content: Any) -> Array:
         fields.require(len(content) == math.prod(shape), "a tensor with too few or too many elements")

@@ -1,0 +1,214 @@
+"""A full disk, a damaged file, a newer format, a second server, too little memory: one error, and nothing destroyed."""
+
+import contextlib
+import resource
+import shutil
+import sqlite3
+import subprocess
+
+import numpy as np
+import pytest
+
+import tensorsession as ts
+from support import servers
+from support.restarts import StoringServer, contents
+from support.state_ops import INT32, do
+from tensorsession import errors
+
+LARGE = np.zeros(2**20)
+NO_PAGE = 4000  # room for the log, which is a file too
+
+
+def refusal(directory, *flags):
+    """The one line with which a server refuses to start."""
+    before = contents(directory) if directory.is_dir() else None
+    result = servers.run_cli("serve", "--listen", "127.0.0.1:0", "--state-dir", directory, *flags)
+    assert result.returncode == 1
+    assert before is None or contents(directory) == before
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def limit_files(stored, size):
+    resource.prlimit(stored.running.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+@pytest.fixture(scope="module")
+def crashed(tmp_path_factory):
+    """A directory with a snapshot, and with commits that are only in the journal's log."""
+    server = StoringServer(tmp_path_factory.mktemp("crashed") / "state")
+    try:
+        with ts.connect(server.target, close_on_exit=False) as session:
+            session.staging_map(shared_name="plain").put(0, np.full(20_000, 7.0))
+            session.snapshot()
+            for key in range(3):
+                session.staging_map(shared_name="durable", durable=True).put(key, np.full(20_000, 7.0))
+    finally:
+        server.kill()
+    return server.directory
+
+
+@pytest.fixture
+def used(crashed, tmp_path):
+    return shutil.copytree(crashed, tmp_path / "used")
+
+
+def sizes_after_start(directory):
+    server = StoringServer(directory)
+    try:
+        with ts.connect(server.target) as session:
+            return {each.shared_name: each.size for each in session.stats().maps}
+    finally:
+        server.kill()
+
+
+def flip_a_value(data):
+    return data.replace(np.full(4, 7.0).tobytes(), np.float64([7, 7, 7, 8]).tobytes(), 1)
+
+
+DAMAGE = {"a changed value": flip_a_value, "torn": lambda data: data[: len(data) // 2], "empty": lambda data: b""}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["snapshot.db", "journal.db", "journal.db-wal"])
+def test_a_damaged_file_is_named_and_left_alone(used, name, damage):
+    if name == "journal.db":
+        with contextlib.closing(sqlite3.connect(used / name)) as database:
+            database.execute("PRAGMA wal_checkpoint")
+    (used / name).write_bytes(DAMAGE[damage]((used / name).read_bytes()))
+    assert f"{name.removesuffix('-wal')} is damaged" in refusal(used)
+
+
+def test_each_file_can_be_given_up_without_the_other(used):
+    (used / "journal.db").rename(used / "away")
+    assert "journal.db is damaged" in refusal(used)
+    (used / "away").rename(used / "journal.db")
+    (used / "snapshot.db").rename(used / "away")
+    assert sizes_after_start(used) == {"durable": 3}
+    for path in used.glob("journal.*"):
+        path.unlink()
+    (used / "away").rename(used / "snapshot.db")
+    assert sizes_after_start(used) == {"plain": 1}
+
+
+def test_a_snapshot_that_a_crash_cut_short_is_ignored(used):
+    (used / "snapshot.db.new").write_bytes(b"SQLite format 3\0")
+    assert sizes_after_start(used) == {"plain": 1, "durable": 3}
+    assert not (used / "snapshot.db.new").exists()
+
+
+@pytest.mark.parametrize("name", ["snapshot.db", "journal.db"])
+def test_a_newer_format_is_refused(used, name):
+    with contextlib.closing(sqlite3.connect(used / name)) as database:
+        database.execute("PRAGMA user_version = 2")
+    assert f"{name} has format 2, and this server reads up to format 1" in refusal(used)
+
+
+def test_a_second_server_is_refused(stored, session):
+    assert "another server is using" in refusal(stored.directory)
+    session.snapshot()
+
+
+def test_a_file_is_no_state_directory(tmp_path):
+    (tmp_path / "file").touch()
+    assert "not a directory" in refusal(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--max-memory", "300KB"), ("--max-memory", "600KB"), ("--max-resources", 1)]
+)
+def test_state_that_is_over_a_limit_is_refused(used, flag, value):
+    line = refusal(used, flag, value)
+    assert "more than this server's limits allow" in line
+    assert f"raise {flag}" in line
+
+
+def test_only_its_owner_can_read_the_state(crashed):
+    assert {path.stat().st_mode & 0o077 for path in (crashed, *crashed.iterdir())} == {0}
+
+
+def test_a_change_that_cannot_be_written_is_undone(stored, session, threads, wait_until):
+    staging = session.staging_map(shared_name="work", durable=True)
+    staging.put_many({key: np.int32(key) for key in (3, 1, 2)})
+    staging.put(7, {"a": np.int32(7)}, fields=["a", "b"])
+    held = session.stats().held_bytes
+    consumer = threads.submit(staging.pop, 5)
+    wait_until(lambda: staging.stats().waiting_consumers)
+
+    def take_and_commit():
+        with staging.take(2):
+            pass
+
+    limit_files(stored, NO_PAGE)
+    for change in (
+        lambda: staging.put(5, np.int32(5)),
+        lambda: staging.put(7, {"b": np.int32(7)}, fields=["a", "b"]),
+        lambda: do(session, "MapStage", np.int64(6), np.int32([0]), np.int32(6), shared_name="work", dtypes=[INT32]),
+        *(staging.pop, take_and_commit, staging.clear, staging.close, staging.delete),
+    ):
+        with pytest.raises(errors.FailedPrecondition, match=r"cannot write journal\.db.*the change was undone"):
+            change()
+    assert consumer.exception(30).reason == "DISK_ERROR"  # it never saw the put that was undone
+    with ts.connect(stored.target) as visitor:
+        assert visitor.staging_map(shared_name="work").peek(1) == (1, 1)
+        limit_files(stored, resource.RLIM_INFINITY)
+        assert (staging.stats().size, staging.stats().total_put, session.stats().held_bytes) == (3, 3, held)
+        staging.put(4, np.int32(4))
+
+        stored.crash()
+
+        with pytest.raises(errors.SessionRestored):
+            visitor.stats()
+        assert [key for key, _ in visitor.staging_map(shared_name="work").pop_many(4, timeout=0)] == [3, 1, 2, 4]
+
+
+def test_a_take_does_not_commit_what_an_undone_clear_put_back(stored, session):
+    staging = session.staging_map(shared_name="work", durable=True)
+    staging.put(1, np.int32(1))
+    with pytest.raises(errors.Aborted), staging.take():
+        limit_files(stored, NO_PAGE)
+        with pytest.raises(errors.FailedPrecondition):
+            staging.clear()
+        limit_files(stored, resource.RLIM_INFINITY)
+    assert staging.pop(timeout=0) == (1, 1)
+
+
+def test_a_last_snapshot_that_fails_says_so_and_keeps_the_one_before(stored, session):
+    kept = session.put(np.arange(3))
+    session.snapshot()
+    session.put(LARGE).export()
+    limit_files(stored, 2**20)
+    stored.running.process.terminate()
+
+    assert stored.running.process.wait(30) == 1
+    assert "the last snapshot failed: cannot write snapshot.db" in stored.running.log()
+    stored.crash()
+    with pytest.raises(errors.SessionRestored):
+        session.stats()
+    assert session.get(kept).tolist() == [0, 1, 2]
+
+
+def test_a_full_disk_refuses_what_does_not_fit_and_goes_on(tmp_path, monkeypatch):
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=6m tmpfs "$0" && exec "$@"', str(tmp_path)]
+    try:
+        subprocess.run([*mount, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("it needs a mount namespace")
+    monkeypatch.setattr(servers, "COMMAND", [*mount, *servers.COMMAND])
+    server = StoringServer(tmp_path)
+    try:
+        with ts.connect(server.target) as session:
+            staging = session.staging_map(shared_name="work", durable=True)
+            staging.put(0, np.int32(0))
+            with session.put(LARGE), pytest.raises(errors.ResourceExhausted, match=r"is full.*last one stays"):
+                session.snapshot()
+            session.snapshot()
+            with pytest.raises(errors.ResourceExhausted, match="disk of --state-dir is full") as refused:
+                staging.put(1, LARGE)
+            assert refused.value.reason == "DISK_FULL"
+            session.snapshot()
+            for key in range(1, 300):
+                staging.put(key, np.int32(key))
+                assert staging.pop() == (key - 1, key - 1)
+    finally:
+        server.stop()
