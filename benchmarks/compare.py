@@ -80,9 +80,8 @@ def measure(rounds: int) -> dict[str, Any]:
             peer = start()
             stack.callback(peer.stop)
             clients[peer] = peer.connect(*peer.address)
+            stack.callback(clients[peer].close)
         ours = {peer: client for peer, client in clients.items() if isinstance(peer, Ours)}
-        for client in ours.values():
-            stack.callback(client.session.close)
         results = {case.name: time_case(case, clients, rounds) for case in cases.CASES}
         results[report.THROUGHPUT] = time_throughput(clients, max(1, rounds // 3))
         return results | time_beside_transfers(ours)

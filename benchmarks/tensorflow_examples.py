@@ -10,11 +10,12 @@ import json
 import os
 import re
 import runpy
-import socket
 import statistics
 import subprocess
 import sys
 from pathlib import Path
+
+from isolation import enter_own_network
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "tensorflow"
 NAMES = ("train_convnet", "train_rnn", "share_staging_area", "frozen_keras")
@@ -25,16 +26,6 @@ server = tf.distribute.Server.create_local_server()
 print(json.dumps({"listening": server.target.removeprefix("grpc://")}), flush=True)
 server.join()
 """
-
-
-def run_isolated(repeats):
-    unshare = ["unshare", "-n"] if os.geteuid() == 0 else ["unshare", "-rn"]
-    script = 'ip link set lo up && exec "$@"'
-    again = [sys.executable, __file__, "--repeats", str(repeats), "--isolated"]
-    try:
-        return subprocess.run([*unshare, "sh", "-c", script, "sh", *again]).returncode
-    except FileNotFoundError:
-        return "this benchmark needs Linux, with the programs unshare and ip"
 
 
 @contextlib.contextmanager
@@ -55,8 +46,6 @@ def timed(example, target):
 
 
 def measure(repeats):
-    if subprocess.check_output(["ip", "-o", "link", "show", "up"]).count(b"\n") != 1:
-        return f"--isolated needs a namespace with only loopback up, but this one has {socket.if_nameindex()}"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with serving(*OUR_SERVER) as ours, serving("-c", THEIR_SERVER) as theirs:
         print("| Example | tensorsession | TensorFlow's server | Result here | Result there |\n|---|---|---|---|---|")
@@ -67,14 +56,13 @@ def measure(repeats):
             )
             times = [f"{statistics.median(seconds for seconds, _ in runs):.2f} s" for runs in by_server]
             print("|", " | ".join([f"`{name}.py`", *times, *(runs[-1][1] for runs in by_server)]), "|", flush=True)
-    return 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=1, help="runs on each server, in turn; the median is shown")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be 1 or more")
-    sys.exit(measure(options.repeats) if options.isolated else run_isolated(options.repeats))
+    enter_own_network()
+    measure(options.repeats)

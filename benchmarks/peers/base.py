@@ -41,6 +41,9 @@ class Client:
         """One of those in graphs.py."""
         return None
 
+    def close(self) -> None:
+        """Called while the server still runs."""
+
 
 class Peer:
     """A running server. `connect(*address)` gives a client, here or in another process."""

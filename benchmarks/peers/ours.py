@@ -29,6 +29,9 @@ class OurClient(Client):
     def unstage_many(self, count: int) -> list[Array]:
         return [item for _, item in self.map.pop_many(count)]
 
+    def close(self) -> None:
+        self.session.close()
+
     def graph(self, name: str) -> Function:
         if not self._has_graphs:
             self.session.extend(build_graphs().as_graph_def())

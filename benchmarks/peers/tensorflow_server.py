@@ -27,6 +27,9 @@ class TensorFlowClient(Client):
     def unstage(self) -> Array:
         return self._unstage()
 
+    def close(self) -> None:
+        self._session.close()
+
     def graph(self, name: str) -> Function:
         return self._session.make_callable(f"{name}/out:0", [f"{name}/in:0"])
 

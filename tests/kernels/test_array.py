@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from numpy import nan
-from support.graphs import run_op
 
+from support.graphs import run_op
 from tensorsession import errors
 
 F32, I32, I64 = np.float32, np.int32, np.int64

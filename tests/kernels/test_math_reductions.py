@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from numpy import nan
-from support.graphs import run_op
 
+from support.graphs import run_op
 from tensorsession import errors
 
 F32, I8, I32 = np.float32, np.int8, np.int32

@@ -7,8 +7,8 @@ import pytest
 from ml_dtypes import bfloat16
 from numpy import nan
 from numpy.testing import assert_allclose, assert_array_equal
-from support.graphs import run_op
 
+from support.graphs import run_op
 from tensorsession import errors
 
 F32, I32 = np.float32, np.int32
