@@ -11,8 +11,8 @@
 #include "tensorsession/v1/run_metadata.pb.h"
 #include "tensorsession/v1/service.grpc.pb.h"
 
-namespace pb = tensorsession::v1;
-using Stub = pb::SessionService::Stub;
+namespace ts = tensorsession::v1;
+using Stub = ts::SessionService::Stub;
 
 template <class Request, class Response>
 Response Call(Stub& stub, grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
@@ -34,35 +34,35 @@ Request In(const std::string& session_id) {
 }
 
 // tensor_content is row-major and little-endian, as an array is on x86 and Arm.
-pb::TensorProto Matrix(int rows, int columns, const std::vector<float>& values) {
-  pb::TensorProto tensor;
-  tensor.set_dtype(pb::DT_FLOAT);
+ts::TensorProto Matrix(int rows, int columns, const std::vector<float>& values) {
+  ts::TensorProto tensor;
+  tensor.set_dtype(ts::DT_FLOAT);
   for (int size : {rows, columns}) tensor.mutable_tensor_shape()->add_dim()->set_size(size);
   tensor.set_tensor_content(values.data(), values.size() * sizeof(float));
   return tensor;
 }
 
-std::vector<float> Floats(const pb::TensorProto& tensor) {
+std::vector<float> Floats(const ts::TensorProto& tensor) {
   std::vector<float> values(tensor.tensor_content().size() / sizeof(float));
   std::memcpy(values.data(), tensor.tensor_content().data(), values.size() * sizeof(float));
   return values;
 }
 
-void AddNode(pb::GraphDef* graph, const char* name, const char* op, std::initializer_list<const char*> inputs = {}) {
-  pb::NodeDef* node = graph->add_node();
+void AddNode(ts::GraphDef* graph, const char* name, const char* op, std::initializer_list<const char*> inputs = {}) {
+  ts::NodeDef* node = graph->add_node();
   node->set_name(name);
   node->set_op(op);
   for (const char* input : inputs) node->add_input(input);
 }
 
-pb::TensorProto* Named(pb::NamedTensor* named, const char* name) {
+ts::TensorProto* Named(ts::NamedTensor* named, const char* name) {
   named->set_name(name);
   return named->mutable_tensor();
 }
 
 void Tour(Stub& stub) {
   // The server infers the types. If this program dies, the lease ends its session.
-  pb::CreateSessionRequest create;
+  ts::CreateSessionRequest create;
   AddNode(create.mutable_graph(), "x", "Placeholder");
   AddNode(create.mutable_graph(), "w", "Placeholder");
   AddNode(create.mutable_graph(), "y", "MatMul", {"x", "w"});
@@ -70,53 +70,54 @@ void Tour(Stub& stub) {
   const std::string id = Call(stub, &Stub::CreateSession, create).session_id();
 
   // Keep w on the server, and feed it by its handle.
-  auto put = In<pb::PutTensorRequest>(id);
+  auto put = In<ts::PutTensorRequest>(id);
   *put.mutable_tensor() = Matrix(2, 2, {5, 6, 7, 8});
   const std::string handle = Call(stub, &Stub::PutTensor, put).handle();
 
-  auto run = In<pb::RunRequest>(id);
+  auto run = In<ts::RunRequest>(id);
   *Named(run.add_feeds(), "x") = Matrix(2, 2, {1, 2, 3, 4});
   Named(run.add_feeds(), "w")->set_handle(handle);
   run.add_fetches("y");
   run.set_trace(true);
-  const pb::RunResponse result = Call(stub, &Stub::Run, run);
-  const pb::TensorProto& y = result.outputs(0);
+  const ts::RunResponse result = Call(stub, &Stub::Run, run);
+  const ts::TensorProto& y = result.outputs(0);
   const std::vector<float> values = Floats(y);
   std::cout << "y: [" << values[0] << " " << values[1] << " " << values[2] << " " << values[3] << "]\n";
 
-  auto remove = In<pb::DeleteSessionTensorRequest>(id);
+  auto remove = In<ts::DeleteSessionTensorRequest>(id);
   remove.set_handle(handle);
   Call(stub, &Stub::DeleteSessionTensor, remove);
 
-  pb::RunMetadata trace;
+  ts::RunMetadata trace;
   if (!trace.ParseFromString(result.metadata())) throw std::runtime_error("the metadata does not parse");
   for (const auto& node : trace.step_stats().dev_stats(0).node_stats()) {
     std::cout << "ran: " << node.timeline_label() << "\n";
   }
 
-  auto make = In<pb::TensorArrayCreateRequest>(id);
+  auto make = In<ts::TensorArrayCreateRequest>(id);
   make.set_dtype(y.dtype());
   make.set_size(1);
   const std::string steps = Call(stub, &Stub::TensorArrayCreate, make).tensor_array();
-  auto write = In<pb::TensorArrayWriteRequest>(id);
+  auto write = In<ts::TensorArrayWriteRequest>(id);
   write.set_tensor_array(steps);
   write.set_index(0);
   *write.mutable_value() = y;
   Call(stub, &Stub::TensorArrayWrite, write);
-  auto close = In<pb::TensorArrayCloseRequest>(id);
+  auto close = In<ts::TensorArrayCloseRequest>(id);
   close.set_tensor_array(steps);
   Call(stub, &Stub::TensorArrayClose, close);
-  std::cout << "bytes left: " << Call(stub, &Stub::GetStats, In<pb::GetStatsRequest>(id)).session().held_bytes() << "\n";
-  Call(stub, &Stub::CloseSession, In<pb::CloseSessionRequest>(id));
+  const auto stats = Call(stub, &Stub::GetStats, In<ts::GetStatsRequest>(id));
+  std::cout << "bytes left: " << stats.session().held_bytes() << "\n";
+  Call(stub, &Stub::CloseSession, In<ts::CloseSessionRequest>(id));
 
   // Shared maps need no session. With no key in the item, the server chooses one.
-  pb::MapPutRequest stage;
+  ts::MapPutRequest stage;
   *Named(stage.mutable_item()->add_fields(), "y") = y;
   for (const char* name : {"results", "scratch"}) {
     stage.mutable_map()->set_shared_name(name);
     Call(stub, &Stub::MapPut, stage);
   }
-  pb::MapClearRequest clear;
+  ts::MapClearRequest clear;
   clear.mutable_map()->set_shared_name("scratch");
   std::cout << "items cleared: " << Call(stub, &Stub::MapClear, clear).dropped_items() << "\n";
 }
@@ -127,7 +128,7 @@ int main(int argc, char** argv) {
   const auto channel =
       grpc::CreateCustomChannel(argc > 1 ? argv[1] : "localhost:8470", grpc::InsecureChannelCredentials(), arguments);
   try {
-    Tour(*pb::SessionService::NewStub(channel));
+    Tour(*ts::SessionService::NewStub(channel));
   } catch (const std::runtime_error& error) {
     std::cerr << error.what() << "\n";
     return 1;
