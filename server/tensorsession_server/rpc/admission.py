@@ -82,7 +82,7 @@ class Admission:
         if self._certificates:
             peer = context.auth_context()
             names = [*peer.get("x509_common_name", ()), *peer.get("x509_subject_alternative_name", ())]
-            name = names[0].decode(errors="backslashreplace") if names else None
+            name = next(filter(None, names), b"").decode(errors="backslashreplace")  # a missing common name is b""
         return self.tenant_of(token, name)
 
     def _digest(self, token: str) -> bytes:
