@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tensorsession import __version__
 from tensorsession._wire import express, memory
-from tensorsession._wire.methods import CHUNK_BYTES, MAX_MESSAGE_BYTES, SERVICE
+from tensorsession._wire.methods import MAX_MESSAGE_BYTES, SERVICE
 from tensorsession.v1 import service_pb2, session_pb2  # noqa: F401  (reflection finds the service by this import)
 from tensorsession_server.rpc import dispatch
 from tensorsession_server.rpc.admission import Admission
@@ -26,11 +26,12 @@ from tensorsession_server.sessions.host import Host
 log = logging.getLogger(__name__)
 
 _STOP_GRACE_SECONDS = 1
+_LEAST_MESSAGE_BYTES = 2 * 1024**2  # room for the chunks that the protocol advises
 
 
 def _grpc_options(max_message_bytes: int) -> list[tuple[str, int]]:
     return [
-        ("grpc.max_receive_message_length", min(max(max_message_bytes, 4 * CHUNK_BYTES), MAX_MESSAGE_BYTES)),
+        ("grpc.max_receive_message_length", min(max(max_message_bytes, _LEAST_MESSAGE_BYTES), MAX_MESSAGE_BYTES)),
         # Or a second server would share the port in silence.
         ("grpc.so_reuseport", 0),
         # Or a burst of over 1,000 calls would have some dropped as CANCELLED.
