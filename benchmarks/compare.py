@@ -53,11 +53,10 @@ def time_throughput(clients: dict[Peer, Client], rounds: int) -> dict[str, Any]:
 
 
 def time_beside_transfers(clients: dict[Peer, Client]) -> dict[str, Any]:
-    results: dict[str, Any] = {report.IDLE: {}, report.BESIDE_OTHER: {}, report.BESIDE_OWN: {}}
+    results: dict[str, Any] = {report.BESIDE_OTHER: {}, report.BESIDE_OWN: {}}
     for peer, client in clients.items():
         once = cases.CASES[0].prepare(client)
         assert once is not None
-        results[report.IDLE][peer.name] = summary(cases.sample(once, 1))
         peer.reset_peak_memory()
         times = cases.beside_another_client(peer, once, 1)
         results[report.BESIDE_OTHER][peer.name] = summary(times, peer.peak_memory())

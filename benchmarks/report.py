@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 Results: TypeAlias = dict[str, dict[str, dict[str, Any]]]
 
 THROUGHPUT = "1 KiB items, batched, 4 producers"
-IDLE = "small run, idle"
 BESIDE_OTHER = "small run beside another client's 1 GiB"
 BESIDE_OWN = "small run beside its own 1 GiB"
 TCP, LANE, TENSORFLOW, REDIS, BEST = "ours, TCP", "ours, lane", "TensorFlow", "Redis, TCP", "the best peer"
@@ -59,7 +58,7 @@ def _verdicts(results: Results) -> Iterable[list[str]]:
         yield [case, ours, f"{wanted:g} times {peer}", f"{ratio:.2f}" + f" ({rival})" * (peer == BEST), verdict]
     for case in (BESIDE_OTHER, BESIDE_OWN):
         for ours in (TCP, LANE):
-            ratio = results[case][ours]["p99"] / results[IDLE][TCP]["median"]
+            ratio = results[case][ours]["p99"] / results["small run"][TCP]["median"]
             verdict = "met" if ratio < MAX_SLOWDOWN_BESIDE_TRANSFER else "**missed**"
             yield [case, ours, f"p99 under {MAX_SLOWDOWN_BESIDE_TRANSFER} idle TCP calls", f"{ratio:.1f}", verdict]
 
@@ -70,7 +69,6 @@ def tables(results: Results) -> str:
     peaks = [
         [case, *(f"{by[name]['peak_memory'] / 2**20:,.0f}" if name in by else "" for name in systems)]
         for case, by in results.items()
-        if case != IDLE
     ]
     parts = [
         table(["Median (p99), ms", *systems], times),

@@ -57,11 +57,11 @@ class Outline:
             return None
         self._last_rest = 0
         if not outline_bytes:
-            return key, None  # type: ignore[return-value]
+            return key, None
         start = express.REPLY.size + outline_bytes
         form, names, specs = _read_outline(bytes(reply[express.REPLY.size : start]))
         tensors = express.read_tensors(specs, reply, start, writable=True)
-        return key, map_items.assemble(form, names, tensors)  # type: ignore[return-value]
+        return key, map_items.assemble(form, names, tensors)
 
 
 @functools.lru_cache(express.MAX_OUTLINES)

@@ -7,6 +7,7 @@ tested with. In any other, `StreamLink` carries the stream.
 
 from __future__ import annotations
 
+import importlib
 import threading
 from typing import Any
 
@@ -16,7 +17,7 @@ from tensorsession._transport.grpc_links import Metadata, StreamLink
 from tensorsession._wire.methods import SERVICE
 
 _OLDEST, _NEWEST = (1, 76), (1, 86)
-AVAILABLE = _OLDEST <= tuple(map(int, grpc.__version__.split(".")[:2])) <= _NEWEST  # type: ignore[attr-defined]
+AVAILABLE = _OLDEST <= tuple(map(int, grpc.__version__.split(".")[:2])) <= _NEWEST
 _SENT, _RECEIVED, _OTHER = "sent", "received", "other"
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -25,15 +26,21 @@ class _Ended(grpc.RpcError):
     """The end of the stream, as grpcio's public layer would raise it."""
 
     def __init__(self, status: Any) -> None:
-        self.code = lambda: _STATUS_CODES[status.code() or grpc.StatusCode.UNAVAILABLE.value[0]]
-        self.details, self.trailing_metadata = status.details, status.trailing_metadata
+        self._status = status
+
+    def code(self) -> grpc.StatusCode:
+        return _STATUS_CODES[self._status.code()] if self._status.code() else grpc.StatusCode.UNAVAILABLE
+
+    def details(self) -> Any:
+        return self._status.details()
+
+    def trailing_metadata(self) -> Any:
+        return self._status.trailing_metadata()
 
 
 class DirectStreamLink(StreamLink):
     def _open(self, metadata: Metadata) -> None:
-        from grpc._cython import cygrpc  # type: ignore[import-untyped,import-not-found,unused-ignore]
-
-        self._core = cygrpc
+        cygrpc = self._core = importlib.import_module("grpc._cython.cygrpc")
         self._core_channel = self._channel._channel  # type: ignore[attr-defined]
         self._status = cygrpc.ReceiveStatusOnClientOperation(0)
         batches = (

@@ -13,6 +13,7 @@ import grpc
 from tensorsession import errors
 from tensorsession._dtypes import Array
 from tensorsession._transport.link import Answer, Deliver, Inbox, Link, LinkBroken, cancellation, hello
+from tensorsession._wire import memory
 from tensorsession._wire.methods import DRAINING, ERROR_DOMAIN, SERVICE, Method, as_chunk, chunk_messages, envelope
 from tensorsession._wire.transfer import Outbox
 
@@ -53,6 +54,7 @@ class StreamLink(Link):
         self._queueing = threading.RLock()
         self._closed = False
         self._outbox.add_message(hello(client))
+        memory.keep_chunk_buffers()
         self._open(metadata)
         while not self.epoch:
             StreamLink.receive(self)

@@ -93,6 +93,11 @@ class Mapping:
             _free(self.address, self.size, self.descriptor)
 
 
+def keep_chunk_buffers() -> None:
+    """Has glibc reuse the buffers of chunks, and not map each anew: it does so up to the largest block yet freed."""
+    np.empty(8 * 1024**2, np.uint8)
+
+
 def allocate(size: int) -> Array:
     """Bytes to be filled. Pages are taken as they are written."""
     if size < _SLOW_TO_FREE_BYTES:

@@ -19,7 +19,7 @@ ERROR_DOMAIN = "tensorsession"
 DRAINING = "SERVER_DRAINING"
 # The largest message that protobuf can hold, less room for its envelope.
 MAX_MESSAGE_BYTES = 2**31 - 2**20
-CHUNK_BYTES = 256 * 1024  # larger ones move no faster, and keep small calls waiting longer
+CHUNK_BYTES = 512 * 1024  # smaller ones move more slowly, and larger ones keep small calls waiting longer
 
 
 def field_tag(number: int) -> bytes:

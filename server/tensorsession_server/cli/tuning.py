@@ -22,6 +22,7 @@ _WORTH_TRIMMING_BYTES = 48 * 1024**2
 def prepare_process() -> None:
     np.seterr(all="ignore")  # kernels give inf and NaN in silence, as TensorFlow's do
     memory.free_in_background()
+    memory.keep_chunk_buffers()
     # A thread that computes in Python keeps the event loop waiting this long for each turn.
     sys.setswitchinterval(0.001)
     gc.freeze()
