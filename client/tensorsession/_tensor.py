@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import math
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from tensorsession._arguments import integer
 from tensorsession._arrays import as_array, is_python_value
 from tensorsession._dtypes import BFLOAT16, STRING, Array, DType, as_dtype, dtype_name
 from tensorsession._wire import memory
 from tensorsession.errors import FailedPrecondition, InvalidArgument
+
+
+class _Root:
+    """The base of all views of a tensor, whose end tells when the last has gone."""
+
+    def __init__(self, array: Array) -> None:
+        self.__array_interface__ = array.__array_interface__
+        self._array = array
+
+    def __del__(self) -> None:
+        del self._array  # before the deallocators run, as a buffer that is still viewed cannot be closed
 
 
 class Tensor:
@@ -28,8 +39,7 @@ class Tensor:
         view = as_array(array)
         self._dtype, self._shape, self._nbytes = view.dtype, view.shape, view.nbytes
         self._has_deallocator = False
-        # as_strided puts a new object at the root of all later views, whose end tells when the last has gone.
-        self._array: Array | None = as_strided(view)
+        self._array: Array | None = np.asarray(_Root(view)).view(view.dtype)  # the interface cannot name bfloat16
 
     @classmethod
     def allocate(cls, dtype: object, dims: Sequence[int], length: int | None = None, *, shared: bool = False) -> Tensor:
@@ -75,9 +85,7 @@ class Tensor:
 
     def with_deallocator(self, callback: Callable[[], object] | None = None) -> Tensor:
         """Makes `delete` release this tensor, and returns it. `callback` runs once, when the last view has gone."""
-        root: Any = self._live()
-        while isinstance(root, np.ndarray):
-            root = root.base
+        root = memory.owner_of(self._live())
         if callback is not None:
             weakref.finalize(root, callback)
         self._has_deallocator = True
@@ -139,4 +147,9 @@ def _layout(dtype: object, dims: Sequence[int]) -> tuple[DType, tuple[int, ...]]
     element = as_dtype(dtype)
     if element.names:
         raise InvalidArgument(f"a ts.Tensor cannot hold {dtype_name(element)}s", "UNSUPPORTED_DTYPE")
-    return element, tuple(integer(size, "each of dims", 0) for size in dims)
+    if not isinstance(dims, Iterable):
+        raise InvalidArgument(f"dims must be a list of sizes, such as [2, 3], not {dims!r}")
+    shape = tuple(integer(size, "each of dims", 0) for size in dims)
+    if math.prod(filter(None, shape)) * element.itemsize > sys.maxsize:
+        raise InvalidArgument(f"shape {shape} is too large to index")
+    return element, shape

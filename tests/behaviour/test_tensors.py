@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tensorsession as ts
+from tensorsession._wire.memory import owner_of
 
 DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
@@ -141,6 +142,18 @@ with ts.connect(handle.target, session_id=handle.session_id, transport={transpor
     pickled = pickle.dumps(session.put(np.arange(5)))
     assert subprocess.run([sys.executable, "-c", worker], input=pickled, capture_output=True).stdout == b"10\n"
     assert session.stats().handles == 1  # neither the collection here nor the worker's leaving freed it
+
+
+def test_the_lane_maps_a_large_tensor_however_it_came_to_be_held(session, transport):
+    array = random_bits("int32", (1024, 2048))
+    put = session.put(array)
+    (computed,) = session.run([ts.keep(put.T)]).outputs
+    session.delete_session_tensor(put)
+    for handle, expected in ((computed, array.T), (computed, array.T), (session.put(array), array)):
+        result = session.get(handle)
+        assert_identical(result, expected)
+        assert getattr(owner_of(result), "sealed", False) == (transport == "local")
+    assert session.stats().held_bytes == 2 * array.nbytes
 
 
 def test_a_tensor_filled_in_shared_memory_is_held_as_it_was_when_put(session):

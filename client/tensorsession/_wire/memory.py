@@ -151,11 +151,24 @@ def allocate_shared(size: int) -> Array:
 _sealing = threading.Lock()
 
 
-def file_of(array: Array) -> int | None:
-    """A new descriptor of a sealed file that holds just `array`, if there is one without a copy."""
-    owner = array.base
+def owner_of(array: Array) -> object:
+    """What keeps the array's memory, if that is no array."""
+    owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
+    return owner
+
+
+def could_be_file(array: Array) -> bool:
+    """Whether it is in no file, and would be better off in one."""
+    if array.nbytes < FILE_BYTES or array.dtype.hasobject:
+        return False
+    return not getattr(owner_of(array), "sealed", False) and _may_keep_descriptor()
+
+
+def file_of(array: Array) -> int | None:
+    """A new descriptor of a sealed file that holds just `array`, if there is one without a copy."""
+    owner = owner_of(array)
     if not isinstance(owner, Mapping) or owner.size != array.nbytes or not array.flags.c_contiguous:
         return None
     with _sealing:

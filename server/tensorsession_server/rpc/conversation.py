@@ -44,13 +44,15 @@ class Conversation(Generic[Piece]):
         pieces: Callable[[int, Sequence[Array]], Iterable[Piece]],
         wake: Callable[[], None],
         hang_up: Callable[[], None],
+        *,
+        maps_files: bool = False,
     ) -> None:
         self.outbox: Outbox[Piece] = Outbox()
         self._tenant = tenant
         self._pieces = pieces
         self._wake = wake
         self._hang_up = hang_up
-        self._peer = Peer(self.end)
+        self._peer = Peer(self.end, maps_files=maps_files)
         self._express = ExpressCalls(tenant)
         self._client = ""
         self._arriving: dict[int, _Arriving] = {}
@@ -159,9 +161,11 @@ class Conversation(Generic[Piece]):
             arrival = Arrival(sizes)
             if method.takes_call_id:  # the reply that this frees may be what makes room
                 self._tenant.replies.acknowledge(request.call_id)
-            session = self._tenant.sessions.get(getattr(request, "session_id", ""))
-            if session is not None:
-                session.account.require(charged)
+            session_id = getattr(getattr(request, "map", request), "session_id", "")
+            if session_id in self._tenant.sessions:  # used now, so that it is not evicted to make this room
+                session = Call(self._tenant).use_session(session_id)
+                if hasattr(request, "session_id"):  # a shared map's items are not the session's
+                    session.account.require(charged)
             self._tenant.account.charge(charged)
         except Error as error:
             self._reply(call, method, error)

@@ -99,7 +99,7 @@ class _Connection:
         self._socket = connection
         self._registry = registry
         self._loop = asyncio.get_running_loop()
-        self._conversation = Conversation(tenant, _frames, self._wake, self._close)
+        self._conversation = Conversation(tenant, _frames, self._wake, self._close, maps_files=True)
         self._outbox = self._conversation.outbox
         self._reader = lane.FrameReader(self._conversation, tenant.limits.max_message_size)
         self._unsent: Frame | None = None

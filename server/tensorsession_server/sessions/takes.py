@@ -14,8 +14,9 @@ from tensorsession_server.state.staging_map import StagingMap
 class Peer:
     """A client's connection, for what must go when it does."""
 
-    def __init__(self, hang_up: Callable[[], None]) -> None:
+    def __init__(self, hang_up: Callable[[], None], *, maps_files: bool) -> None:
         self.hang_up = hang_up
+        self.maps_files = maps_files
         self.ended = False
         self.takes: dict[Take, None] = {}
 

@@ -59,6 +59,14 @@ class HandleTable:
             )
         return entry[0]
 
+    def move(self, handle: str, tensor: Array, copy: Array) -> None:
+        """Has the handle name an equal copy of its tensor, if it still names that."""
+        held, created = self._tensors.get(handle, (None, 0.0))
+        if held is tensor:
+            self._account.hold(copy)
+            self._account.release(tensor)
+            self._tensors[handle] = copy, created
+
     def delete(self, handle: str) -> None:
         self._account.release(self.get(handle))
         del self._tensors[handle]

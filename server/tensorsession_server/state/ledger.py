@@ -129,6 +129,12 @@ class Account:
         for array in arrays:
             self.release(array)
 
+    def has_one_name(self, array: Array) -> bool:
+        """For an array that this account holds."""
+        base = array.base
+        key = id(base if type(base) is np.ndarray else array)
+        return all(table._buffers[key][0] == 1 for table in (self, self._parent_table or self))
+
     def holds(self, array: Array) -> bool:
         """Whether the tenant's state has a name for the array's buffer, so that it is counted already."""
         base = array.base

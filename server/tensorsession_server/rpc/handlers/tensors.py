@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from tensorsession._dtypes import Array
-from tensorsession.errors import InvalidArgument
+from tensorsession._wire import memory
+from tensorsession._wire.transfer import slabs
+from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import session_pb2 as pb
+from tensorsession_server.kernels import work
 from tensorsession_server.rpc.call import Call, encode_handle
 from tensorsession_server.rpc.dispatch import handles
+from tensorsession_server.sessions.session import Session
 
 
 @handles(pb.PutTensorRequest)
@@ -18,12 +23,32 @@ def put_tensor(call: Call, request: pb.PutTensorRequest, response: pb.PutTensorR
 
 
 @handles(pb.GetTensorRequest)
-def get_tensor(call: Call, request: pb.GetTensorRequest, response: pb.GetTensorResponse) -> None:
-    tensor = call.use_session(request.session_id).handles.get(request.handle)
+async def get_tensor(call: Call, request: pb.GetTensorRequest, response: pb.GetTensorResponse) -> None:
+    session = call.use_session(request.session_id)
+    tensor = session.handles.get(request.handle)
     if request.describe_only:
         encode_handle(request.handle, tensor, response.tensor)
-    else:
-        call.encode(_sliced(tensor, request.slices) if request.slices else tensor, response.tensor)
+        return
+    if request.slices:
+        tensor = _sliced(tensor, request.slices)
+    elif call.peer and call.peer.maps_files and memory.could_be_file(tensor) and session.account.has_one_name(tensor):
+        tensor = await _moved_to_file(session, request.handle, tensor)
+    call.encode(tensor, response.tensor)
+
+
+async def _moved_to_file(session: Session, handle: str, tensor: Array) -> Array:
+    """The copy costs what sending it through the lane would, and this read and all later ones only map it."""
+
+    def copy() -> Array:
+        work.reserve(tensor.shape, tensor.dtype)
+        file = memory.write_file(slabs(tensor, memory.FILE_BYTES))
+        return memory.map_file(file, tensor.nbytes, writable=False).view(tensor.dtype).reshape(tensor.shape)
+
+    with contextlib.suppress(Error, OSError):  # with no room for the copy, it goes through the socket
+        moved = await work.in_pool(session.account, copy)
+        session.handles.move(handle, tensor, moved)
+        return moved
+    return tensor
 
 
 @handles(pb.DeleteSessionTensorRequest)
