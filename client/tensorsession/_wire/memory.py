@@ -160,10 +160,10 @@ def owner_of(array: Array) -> object:
 
 
 def could_be_file(array: Array) -> bool:
-    """Whether it is in no file, and would be better off in one."""
+    """Whether no file holds it as it is laid out, and one should."""
     if array.nbytes < FILE_BYTES or array.dtype.hasobject:
         return False
-    return not getattr(owner_of(array), "sealed", False) and _may_keep_descriptor()
+    return not (getattr(owner_of(array), "sealed", False) and array.flags.c_contiguous) and _may_keep_descriptor()
 
 
 def file_of(array: Array) -> int | None:
