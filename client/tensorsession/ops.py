@@ -168,7 +168,8 @@ def shape(x: object) -> Value:
 def reshape(x: object, shape: object) -> Value:
     """The same elements in another shape, of which one size may be -1."""
     value = _build.as_value(x)
-    return _build.apply("Reshape", (value, _build.indices((shape,) if isinstance(shape, int) else shape)), value.dtype)
+    sizes = _build.indices((shape,) if isinstance(shape, int | np.integer) else shape)
+    return _build.apply("Reshape", (value, sizes), value.dtype)
 
 
 def expand_dims(x: object, axis: int) -> Value:

@@ -221,6 +221,8 @@ def cast(x: object, dtype: object) -> Value:
 
 def inexact(x: object) -> object:
     """Integers and bools as float64, for the ops to which NumPy gives a fractional result."""
+    if isinstance(x, np.ndarray | np.generic) and kind_of(x.dtype) in "bi":
+        return x.astype(np.float64)
     dtype = x._as_value().dtype if isinstance(x, Operand) else None
     return cast(x, np.float64) if dtype is not None and kind_of(dtype) in "bi" else x
 
@@ -253,9 +255,11 @@ def all_axes(value: Value) -> Value:
 def transpose(x: object, axes: Iterable[int] | None = None) -> Value:
     """Reorders the axes, or with no `axes` reverses them."""
     value = as_value(x)
-    order = (
-        all_axes(value)[::-1] if axes is None else indices([axis % len(given) for given in [[*axes]] for axis in given])
-    )
+    if axes is None:
+        order = all_axes(value)[::-1]
+    else:
+        given = list(axes)
+        order = indices([integer(axis, "each of axes", -len(given), len(given) - 1) % len(given) for axis in given])
     return apply("Transpose", (value, order), value.dtype)
 
 

@@ -160,6 +160,9 @@ def run(
             return None
         if (lowered and lowered.hidden_feeds) or not all(name for name, _, _ in fed):
             return None
+        for (_, place, _), array in zip(fed, arrays, strict=True):
+            if isinstance(place, Value) and place._node.op != "Placeholder" and place.dtype != array.dtype:
+                return None  # the server knows only a placeholder's dtype, so this feed is cast here
         request = StreamRequest(run={"session_id": client.session_id, "fetches": names})
         return request if _describe_all([name or "" for name, _, _ in fed], arrays, request.run.feeds) else None
 

@@ -68,7 +68,7 @@ def _read_npz(path: Path) -> tuple[Array, Array]:
             examples, labels = (np.asarray(archive[name]) for name in found)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise click.ClickException(f"cannot read {path}: {error}") from None
-    if labels.ndim == 2:  # a column, or one-hot rows
+    if labels.ndim == 2 and labels.size:  # a column, or one-hot rows
         labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(axis=1)
     if labels.ndim != 1 or examples.shape[:1] != labels.shape or len(labels) < _MIN_EXAMPLES or not examples.size:
         raise click.ClickException(

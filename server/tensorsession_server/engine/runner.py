@@ -54,14 +54,19 @@ class Runner:
         self._graph.extend(graph, skip_identical=skip_identical)
 
     def extension(
-        self, graph: graph_pb2.GraphDef, feed_names: Iterable[str], fetches: Iterable[str], targets: Iterable[str]
+        self, graph: graph_pb2.GraphDef, feeds: dict[str, Array], fetches: Iterable[str], targets: Iterable[str]
     ) -> None:
         """Adds the nodes that a run brings with it, unless that run would be refused by its checks."""
         checkpoint = self._planner.checkpoint()
         addition = self._graph.extend(graph, skip_identical=True)
+        signature = tuple(feeds), tuple(fetches), tuple(targets)
         try:
-            self.check(feed_names, fetches, targets)
+            for feed in self._plan(signature).feeds:
+                feed.accept(feeds[feed.name], cast=True)
         except BaseException:
+            if signature in self._plans:
+                self._plans.move_to_end(signature, last=False)
+                self._evict()
             self._graph.retract(addition)
             self._planner.roll_back(checkpoint)
             raise

@@ -18,6 +18,9 @@ from tensorsession_server.sessions.tenant import Tenant
 from tensorsession_server.state.values import box, size_of
 from tensorsession_server.state.waiting import calling_session
 
+# The most that a Duration may hold, though its field has room for more.
+_LONGEST_SECONDS = 315_576_000_000
+
 
 class Call:
     __slots__ = (
@@ -114,4 +117,4 @@ def seconds(request: Any, field: str = "timeout") -> float | None:
     value: float = duration.seconds + duration.nanos / 1e9
     if value < 0:
         raise InvalidArgument(f"{field} is {value:g} s, and may not be negative; leave it out for no limit")
-    return value
+    return min(value, _LONGEST_SECONDS)

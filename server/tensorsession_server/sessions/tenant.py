@@ -18,6 +18,7 @@ from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer
 from tensorsession_server.state.containers import Containers
 from tensorsession_server.state.ledger import Account
+from tensorsession_server.state.waiting import calling_session
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +126,7 @@ class Tenant:
             for session in self.sessions.values()
             if session.renew_interval
             and not session.calls
+            and session.id != calling_session.get()  # it would be closed under its own call
             and now - session.last_used > MISSED_RENEWALS * session.renew_interval
         ]
 

@@ -23,11 +23,12 @@ def layout_of(form: pb.ItemForm, names: tuple[str, ...]) -> Layout:
         raise InvalidArgument("an item needs at least one field")
     form = form or (pb.ITEM_FORM_DICT if any(names) else Layout.unnamed(len(names)).form)
     if form == pb.ITEM_FORM_DICT:
-        if not all(names) or len(set(names)) < len(names) or max(map(len, names)) > MAX_NAME_LENGTH:
+        distinct = set(names)
+        if not all(names) or len(distinct) < len(names) or max(map(len, names)) > MAX_NAME_LENGTH:
             raise InvalidArgument(f"each field of a dict needs a name of its own, of 1 to {MAX_NAME_LENGTH} characters")
         for name in names:
             parents = (name[:position] for position, character in enumerate(name) if character == "/")
-            if clash := next((parent for parent in parents if parent in names), None):
+            if clash := next((parent for parent in parents if parent in distinct), None):
                 raise InvalidArgument(f"field {quote(clash)} is a tensor, so {quote(name)} cannot be nested in it")
     elif any(names) or (form, len(names) == 1) not in (
         (pb.ITEM_FORM_ARRAY, True),
@@ -46,9 +47,10 @@ def decode_item(call: Call, proto: pb.MapItem, all_fields: Sequence[str] = ()) -
     positions: Sequence[int] = range(len(names))
     if all_fields:
         layout = layout_of(pb.ITEM_FORM_DICT, tuple(all_fields))
-        if key is None or not set(names) <= set(all_fields):
+        places = {name: position for position, name in enumerate(layout.names)}
+        if key is None or not set(names) <= places.keys():
             raise InvalidArgument("a part of an item needs a key, and fields whose names are among all the item's")
-        positions = [layout.names.index(name) for name in names]
+        positions = [places[name] for name in names]
     tensors = {
         position: call.decode(field.tensor, f"field {quote(name)}" if name else "the item")
         for position, name, field in zip(positions, names, fields, strict=True)

@@ -52,7 +52,7 @@ async def run(call: Call, request: pb.RunRequest, response: pb.RunResponse) -> N
     timeout = seconds(request)
     feeds = decode_feeds(call, [(feed.name, feed.tensor) for feed in request.feeds[:]])
     if request.HasField("graph"):
-        session.runner.extension(request.graph, tuple(feeds), fetches, targets)
+        session.runner.extension(request.graph, feeds, fetches, targets)
     call.atomic = not session.runner.check(tuple(feeds), fetches, targets)
     call.repeatable = call.atomic and not kept
     outcome = await run_graph(session, feeds, fetches, targets, timeout, trace=request.trace, cast_feeds=True)
