@@ -1,0 +1,296 @@
+"""Seeded fuzzing of the decoders, through a real server: never a crash, a hang or INTERNAL.
+
+`--hypothesis-profile long` runs it for longer. The server's log is checked for tracebacks when it stops.
+"""
+
+import contextlib
+import os
+import random
+import socket
+
+import grpc
+import hypothesis
+import numpy as np
+import pytest
+from google.protobuf.message import DecodeError
+
+from support import control_flow
+from support.graphs import const, graph, node, shape
+from support.raw import PATIENCE, Raw, RawLane, RawStream, ints, item, tensor
+from support.servers import RunningServer
+from tensorsession import errors
+from tensorsession._codec import varint
+from tensorsession._wire import express, lane, memory
+from tensorsession._wire.methods import METHODS_BY_FIELD, SERVICE
+from tensorsession.v1.graph_pb2 import GraphDef
+from tensorsession.v1.session_pb2 import PutTensorRequest, RunRequest
+from tensorsession.v1.stream_pb2 import StreamRequest
+
+ROUNDS = 8 * hypothesis.settings().max_examples
+FAULTS = {errors.Internal.code, errors.Unknown.code, errors.Unavailable.code}
+NUMBERS = [0, 1, 1, 2, 2, 3, 7, 20, 21, 64, 65, 255, 10**6, 2**31 - 1, 2**32 - 1, 2**40, 2**62, 2**63 - 1, 2**64 - 1]
+NUMBERS += [-1, -2, -(2**31), -(2**63)]
+WORDS = ["", "x", "y", "x:1", "^y", "a/b", "a", ":", "y:99999999999999999999", "\0", "\N{SNOWMAN}" * 3000, "Const"]
+LAST = 2**64 - 2  # the id of the call that shows that the server has read all before it
+TENSORS = [
+    ints(1, 2, 3),
+    tensor("FLOAT", 2, 2, float_val=[1, 2]),
+    tensor("BOOL", 2, tensor_content=b"\0\1"),
+    tensor("STRING", 2, tensor_content=b"\1\2abc"),
+    tensor("STRING", 2, 1, string_val=[b"a"]),
+    tensor("COMPLEX64", scomplex_val=[1, 2]),
+    tensor("BFLOAT16", 2, 0, half_val=[1]),
+]
+
+
+@pytest.fixture(scope="module")
+def target():
+    running = RunningServer("--max-memory", "32MiB", "--max-run-time", "200ms")
+    yield running.target
+    running.stop()
+
+
+@pytest.fixture
+def raw(target):
+    with Raw(target) as connected:
+        yield connected
+
+
+@pytest.fixture
+def rng(request):
+    return random.Random(request.node.name)
+
+
+def mangled(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        start = rng.randrange(len(data) + 1)
+        replacement = rng.choice([rng.randbytes(1), rng.randbytes(1), b"", b"\xff" * 9 + b"\1", b"\0"])
+        data[start : start + 1] = replacement
+    return bytes(data)
+
+
+def change_a_field(rng, message):
+    """Most changes go to fields that are set, so that they get past the first check."""
+    present = [field for field, _ in message.ListFields()]
+    field = rng.choice(present if present and rng.random() < 0.8 else message.DESCRIPTOR.fields)
+    value = getattr(message, field.name)
+    if rng.random() < 0.08:
+        message.ClearField(field.name)
+    elif field.message_type is None:
+        choices = {field.CPPTYPE_STRING: WORDS, field.CPPTYPE_BOOL: [True, False]}.get(field.cpp_type, NUMBERS)
+        new = rng.choice(choices)
+        new = new.encode() if field.type == field.TYPE_BYTES else new
+        with contextlib.suppress(ValueError, OverflowError):  # it does not fit the field
+            if not hasattr(value, "append"):
+                setattr(message, field.name, new)
+            elif value and rng.random() < 0.5:
+                value[rng.randrange(len(value))] = new
+            else:
+                value.append(new)
+    elif field.message_type.GetOptions().map_entry:
+        chosen = value[rng.choice([*sorted(value), "T"])]
+        if not isinstance(chosen, str):
+            change_a_field(rng, chosen)
+    elif hasattr(value, "add"):
+        change_a_field(rng, rng.choice(value) if value and rng.random() < 0.9 else value.add())
+    else:
+        change_a_field(rng, value)
+
+
+def mutant(rng, message):
+    changed = type(message)()
+    changed.CopyFrom(message)
+    for _ in range(rng.randint(1, 3)):
+        change_a_field(rng, changed)
+    data = changed.SerializeToString(deterministic=True)
+    return mangled(rng, data) if rng.random() < 0.15 else data
+
+
+def with_field(message, name, data):
+    """Serialized, with a field whose bytes need not be valid."""
+    number = message.DESCRIPTOR.fields_by_name[name].number
+    return message.SerializeToString() + varint(number << 3 | 2) + varint(len(data)) + data
+
+
+def succeeds(raw, name, request):
+    try:
+        raw.channel.unary_unary(f"/{SERVICE}/{name}")(request, timeout=PATIENCE)
+    except grpc.RpcError as failure:
+        assert failure.code().value[0] not in FAULTS, (failure.details(), request)
+        assert failure.details() != "Deadline Exceeded", request  # gRPC's words, and so a hang
+        return False
+    return True
+
+
+def test_tensors(raw, rng):
+    outcomes = set()
+    for _ in range(ROUNDS // 20):
+        session_id = raw.CreateSession().session_id
+        for _ in range(20):
+            request = with_field(PutTensorRequest(session_id=session_id), "tensor", mutant(rng, rng.choice(TENSORS)))
+            outcomes.add(succeeds(raw, "PutTensor", request))
+        raw.CloseSession(session_id=session_id)
+    assert outcomes == {True, False}
+
+
+def test_graphs(raw, rng):
+    plain = graph(
+        node("x", "Placeholder", dtype=np.uint8, shape=shape([None])),
+        const("a", [3, 1], np.int32),
+        node("b", "Reshape", "x", "a"),
+        node("c", "Pack", "b", "b", axis=0, N=2),
+        node("y", "Cast", "c", "^a", DstT=np.float32),
+    )
+    seeds = [GraphDef.FromString(each) for each in (plain, control_flow.summing_while())]
+    seeds.append(GraphDef(node=control_flow.summing_frame()))
+    outcomes = set()
+    for _ in range(ROUNDS):
+        seed = rng.choice(seeds)
+        request = RunRequest(session_id=raw.CreateSession().session_id, fetches=[seed.node[-1].name])
+        for each in seed.node:
+            if each.op == "Placeholder":
+                fed = ints(1, 2, 3) if seed is seeds[0] else tensor(each.attr["dtype"].type)
+                request.feeds.add(name=each.name, tensor=fed)
+        outcomes.add(succeeds(raw, "Run", with_field(request, "graph", mutant(rng, seed))))
+        raw.CloseSession(session_id=request.session_id)
+    assert outcomes == {True, False}
+
+
+def valid_requests(raw, rng):
+    """One for each call, on a new session that holds something of each kind."""
+    nodes = [node("x", "Placeholder", dtype=np.uint8), node("y", "AddV2", "x", "x")]
+    session_id = raw.CreateSession(graph={"node": nodes}).session_id
+    ref, some = {"session_id": session_id}, rng.choice(TENSORS)
+    raw.MapPutMany(map=ref, items=[item(some, key=key) for key in range(4)])
+    known = {
+        "session_id": session_id,
+        "handle": raw.PutTensor(tensor=some, **ref).handle,
+        "tensor_array": raw.TensorArrayCreate(dtype=some.dtype, size=2, dynamic_size=True, **ref).tensor_array,
+        "take_id": raw.MapTake(map=ref, count=1).take_id,
+        "map": ref,
+        "item": item(some),
+        "items": [item(some)],
+        "stack": item(some),
+        "count": 2,
+        "key": 2,
+        "tensor": some,
+        "value": some,
+        "dtype": some.dtype,
+        "indices": [0, 1],
+        "lengths": [1, 1],
+        "size": 2,
+        "feeds": [{"name": "x", "tensor": ints(1)}],
+        "fetches": ["y"],
+        "slices": [{"stop": 1}],
+        "source": "g",
+        "lease": {"seconds": 1},
+        "give_back_after": {"seconds": 1},
+    }
+    for index in range(rng.choice([0, 2])):
+        raw.TensorArrayWrite(tensor_array=known["tensor_array"], index=index, value=some, **ref)
+    requests = {
+        name: method.request(**{key: known[key] for key in method.request.DESCRIPTOR.fields_by_name if key in known})
+        for name, method in METHODS_BY_FIELD.items()
+    }
+    return session_id, requests
+
+
+def stream_mutants(rng, requests, count):
+    for call in range(1, count + 1):
+        name = rng.choice(sorted(requests))
+        if rng.random() < 0.8:
+            body = mutant(rng, requests[name])
+            with contextlib.suppress(DecodeError):  # which would end the stream, and waste the rest of the round
+                requests[name].FromString(body)
+                yield with_field(StreamRequest(id=call), name, body)
+            continue
+        put = {"map": requests["map_put"].map, "item": item(tensor("UINT8", 2000, payload=0))}
+        start = StreamRequest(id=call, payload_sizes=[2000], map_put=put)
+        for message in (start, StreamRequest(id=call, chunk=bytes(2000)), StreamRequest(id=call, cancel=True)):
+            yield mutant(rng, message) if rng.random() < 0.3 else message.SerializeToString()
+
+
+def converse(raw, messages):
+    """The replies, up to the end of the stream if one of the messages is so wrong as to end it."""
+    replies = []
+    with RawStream(raw) as stream:
+        for message in messages:
+            stream.send_bytes(message)
+        stream.send(id=LAST, get_server_info={})
+        try:
+            while (reply := stream.receive()).id != LAST:
+                assert reply.error.code not in FAULTS, reply
+                replies.append(reply)
+        except grpc.RpcError as failure:
+            assert failure.code() == grpc.StatusCode.INVALID_ARGUMENT, messages
+    return replies
+
+
+def end_session(raw, session_id):
+    succeeds(raw, "CloseSession", RunRequest(session_id=session_id).SerializeToString())  # a mutant may have
+
+
+def test_stream_messages(raw, rng):
+    kinds = set()
+    for _ in range(ROUNDS // 4):
+        session_id, requests = valid_requests(raw, rng)
+        kinds |= {reply.WhichOneof("body") for reply in converse(raw, list(stream_mutants(rng, requests, 25)))}
+        end_session(raw, session_id)
+    assert len(kinds) > len(METHODS_BY_FIELD) // 2
+
+
+def express_mutant(rng, call, requests):
+    name = rng.choice(["map_put", "map_pop", "run"])
+    ref, bare = requests["map_put"].map, tensor("UINT8", 8)
+    request = {
+        "map_put": {"map": ref, "item": item(bare)},
+        "map_pop": {"map": ref},
+        "run": {"session_id": ref.session_id, "fetches": ["y"], "feeds": [{"name": "x", "tensor": bare}]},
+    }[name]
+    message = StreamRequest(**{name: request})
+    if rng.random() < 0.7:
+        change_a_field(rng, getattr(message, name))
+    outline = express.outline_of(message)
+    body = outline + bytes(0 if name == "map_pop" or rng.random() < 0.2 else 8)
+    call_id = rng.randbytes(16) if rng.random() < 0.5 else b"", rng.choice([0, 0, call]), int(rng.random() < 0.05)
+    length = express.padded_length(express.REQUEST.size + len(body))
+    data = express.REQUEST.pack(express.TAG, length, call % 2, len(outline), call, call % 5, *call_id) + body
+    return data[:1] + mangled(rng, data[1:]) if rng.random() < 0.3 else data
+
+
+def test_express_calls(raw, rng):
+    served = set()
+    for _ in range(ROUNDS // 8):
+        session_id, requests = valid_requests(raw, rng)
+        replies = converse(raw, [express_mutant(rng, call, requests) for call in range(1, 30)])
+        served |= {reply.express[0] for reply in replies if reply.express}
+        end_session(raw, session_id)
+    assert served == {0, 1}
+
+
+def test_lane_frames(raw, rng):
+    answered = 0
+    for _ in range(ROUNDS // 4):
+        session_id, requests = valid_requests(raw, rng)
+        frames = [lane.framed(message) for message in stream_mutants(rng, requests, 4)]
+        frames += [lane.framed(express_mutant(rng, 9, requests))]
+        size = rng.choice([100, memory.FILE_BYTES])
+        put = {"map": {"session_id": session_id}, "item": item(tensor("UINT8", size, payload=0))}
+        frames.append(lane.framed(StreamRequest(id=7, payload_sizes=[size], map_put=put).SerializeToString()))
+        for _ in range(3):
+            kind, length = rng.choice([0, 1, 1, 1, 2, 2, 3]), rng.choice([0, 0, 50, 100, 101, 2**21, 2**32 - 1])
+            frames.append(lane.HEADER.pack(kind, length, rng.choice([7, 7, 8])) + bytes(min(length, 200)))
+        with RawLane(raw) as door:
+            descriptor = memory.write_file([memoryview(bytes(size))])
+            with contextlib.suppress(ConnectionError):  # the server has hung up, as it may
+                for frame in frames:
+                    data = mangled(rng, frame) if rng.random() < 0.1 else frame
+                    socket.send_fds(door.socket, [data], [descriptor] * rng.choice([0, 0, 0, 1, 2]))
+            os.close(descriptor)
+            door.socket.shutdown(socket.SHUT_WR)
+            while (reply := door.receive()) is not None:
+                assert reply.error.code not in FAULTS, reply
+                answered += 1
+        end_session(raw, session_id)
+    assert answered > ROUNDS // 8
