@@ -31,6 +31,15 @@ def test_a_repeat_of_a_failed_call_fails_alike_though_it_would_now_succeed(raw, 
     assert raw.refused("MapPop", map=JOBS, timeout={}, call_id=call(1)).details() == first.details()
 
 
+def test_the_id_of_another_kind_of_call_is_refused(raw, call):
+    raw.MapPut(map=JOBS, item=item(ints(1)), call_id=call(1))
+    with RawStream(raw) as stream:
+        stream.send(id=1, map_pop={"map": JOBS, "key": -1, "call_id": call(2)})
+        for sequence, earlier in [(1, "MapPut"), (2, "MapPop")]:
+            assert earlier in stream.ask(id=2, map_clear={"map": JOBS, "call_id": call(sequence)}).error.message
+    assert raw.MapStats(map=JOBS).stats.size == 1
+
+
 def test_a_retry_joins_the_call_that_is_parked(raw, call):
     pop = {"map": JOBS, "call_id": call(1)}
     with RawStream(raw) as stream:

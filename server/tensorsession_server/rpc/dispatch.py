@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias, TypeVar
 
 from tensorsession._wire.methods import DRAINING, Method
-from tensorsession.errors import Aborted, Cancelled, Error, Internal, ResourceExhausted, Unavailable
+from tensorsession.errors import Aborted, Cancelled, Error, Internal, InvalidArgument, ResourceExhausted, Unavailable
 from tensorsession_server import jobs
 from tensorsession_server.rpc.call import Call
 from tensorsession_server.sessions.replies import Caller, Reply, Running
@@ -67,6 +67,8 @@ def begin(method: Method, request: Any, call: Call) -> Reply | Error | Running:
         except Error as error:
             return _detached(error)
         earlier = caller.calls.get(sequence)
+        if earlier is not None and not isinstance(earlier, Error) and earlier.method not in ("", method.name):
+            return InvalidArgument(f"call_id is that of an earlier {earlier.method} call; use the next sequence")
         if isinstance(earlier, Running):
             if not earlier.listeners:
                 return Running(jobs.start(_begin_after(earlier, method, request, call)))
@@ -75,7 +77,7 @@ def begin(method: Method, request: Any, call: Call) -> Reply | Error | Running:
             return earlier
     coroutine = _answer(method, request, call, caller, sequence)
     try:
-        running = Running(jobs.Job(coroutine, coroutine.send(None)))
+        running = Running(jobs.Job(coroutine, coroutine.send(None)), method.name)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
     if caller is not None:
@@ -114,7 +116,7 @@ async def _answer(method: Method, request: Any, call: Call, caller: Caller | Non
             await waiting
         if method.tag:
             response.epoch = call.tenant.epoch
-        outcome = to_keep = Reply(response.SerializeToString(), call.reply_payloads)
+        outcome = to_keep = Reply(response.SerializeToString(), call.reply_payloads, method.name)
     except Error as error:
         outcome = to_keep = _detached(error)
         if error.reason == DRAINING and not call.atomic:

@@ -161,7 +161,9 @@ class ExpressCalls:
             except Error as error:
                 return call, error
             if earlier := caller.calls.get(sequence):
-                return call, earlier.body if isinstance(earlier, Reply) else InvalidArgument("call_id is in use")
+                if isinstance(earlier, Reply) and earlier.method == "express":
+                    return call, earlier.body
+                return call, InvalidArgument("call_id is in use")
         served = None
         if dispatch.express_observers is not None:
             start = REQUEST.size + outline_bytes
@@ -178,7 +180,7 @@ class ExpressCalls:
         length = padded_length(REPLY.size + sum(map(len, parts)))
         reply = b"".join((REPLY.pack(TAG, length, True, len(served.outline), call, served.key), *parts))
         if caller is not None:
-            tenant.replies.keep(caller, sequence, Reply(reply))
+            tenant.replies.keep(caller, sequence, Reply(reply, None, "express"))
         for observe in dispatch.express_observers or ():
             observe(outlined.name, tenant, started)
         return call, reply

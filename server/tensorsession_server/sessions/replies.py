@@ -35,15 +35,17 @@ class CallId(Protocol):
 class Reply(NamedTuple):
     body: bytes
     payloads: Sequence[Array] | None = None
+    method: str = ""  # that it answers, if known
 
 
 class Running:
     """A call that waits, and is cancelled when its last listener leaves."""
 
-    __slots__ = ("job", "listeners")
+    __slots__ = ("job", "listeners", "method")
 
-    def __init__(self, job: asyncio.Future[Reply | Error]) -> None:
+    def __init__(self, job: asyncio.Future[Reply | Error], method: str = "") -> None:
         self.job = job
+        self.method = method
         self.listeners = 1
 
     def leave(self) -> None:
