@@ -117,6 +117,9 @@ class _Connection:
             pass
         except (OSError, Error):
             self._conversation.end()
+        except Exception:  # or its client would wait for ever
+            log.exception("a call on the local lane failed")
+            self._conversation.end()
         self._in_read = False
         self._wake()
         if self._outbox.message_bytes > MAX_UNREAD_BYTES:
