@@ -89,5 +89,5 @@ if not child:
     os._exit(0)
 print(os.waitpid(child, 0)[1], session.get(handle))
 """)
-    in_child = "[0 2 4 6]" if transport == "local" else "FORKED True"
+    in_child = "[0 2 4 6]" if transport == "local" else "FORKED_PROCESS True"
     assert process.communicate(timeout=60)[0] == f"{in_child}\n0 [0 1 2 3]\n"

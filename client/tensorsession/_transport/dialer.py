@@ -59,7 +59,7 @@ class Dialer:
                 "this process was forked from one with a gRPC connection, and gRPC may crash if it is used here; start "
                 'workers with multiprocessing.get_context("spawn"), or connect only after the fork'
             )
-            raise LinkBroken(message, FailedPrecondition(message, "FORKED"))
+            raise LinkBroken(message, FailedPrecondition(message, "FORKED_PROCESS"))
         try:
             channel = self.open_channel()
         except InvalidArgument as error:  # the TLS files are read each time, as they may have been renewed
