@@ -89,7 +89,8 @@ def plot(results: Results, path: Path) -> None:
         colours = ["#1f6feb" if name in (TCP, LANE) else "#b6bdc6" for name, _ in ranked]
         bars = axes.barh([name for name, _ in ranked], values, color=colours)
         axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3)
-        axes.set(title=case, xticks=[], xlim=(0, max(values) * 1.3))
-        axes.set_xlabel("items a second: more is better" if case == THROUGHPUT else "median ms: less is better")
+        axes.set_title(case, fontsize=10)
+        axes.set(xticks=[], xlim=(0, max(values) * 1.3))
+        axes.set_xlabel("items a second" if case == THROUGHPUT else "median ms")
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=90)
