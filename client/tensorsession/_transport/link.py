@@ -11,7 +11,7 @@ from tensorsession import errors
 from tensorsession._dtypes import Array
 from tensorsession._wire import express
 from tensorsession._wire.methods import METHODS_BY_FIELD, Method
-from tensorsession._wire.transfer import Arrival
+from tensorsession._wire.transfer import Arrival, Receiver
 from tensorsession.v1 import stream_pb2 as pb
 
 HELLO_CALL = 0
@@ -81,7 +81,7 @@ def cancellation(call: int) -> bytes:
     return pb.StreamRequest(id=call, cancel=True).SerializeToString()
 
 
-class Inbox:
+class Inbox(Receiver):
     """Puts a stream's messages and payloads together into answers."""
 
     def __init__(self, link: Link, deliver: Deliver) -> None:
@@ -108,12 +108,6 @@ class Inbox:
             self.on_chunk_data(call, reply.chunk)
         elif body == "error":
             self._fail(call, errors._from_status(reply.error.code, reply.error.message, reply.error.reason))
-
-    def on_chunk_data(self, call: int, data: bytes | memoryview) -> None:
-        space = self.chunk_space(call, len(data))
-        if space is not None:
-            space[:] = data
-            self.on_chunk(call, len(data))
 
     def chunk_space(self, call: int, length: int) -> memoryview | None:
         try:

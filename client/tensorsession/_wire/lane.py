@@ -11,11 +11,11 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tensorsession._dtypes import Array
 from tensorsession._wire.memory import allocate
-from tensorsession._wire.transfer import slabs
+from tensorsession._wire.transfer import Receiver, slabs
 
 MESSAGE, CHUNK, FILE = range(3)
 HEADER = struct.Struct("<IIQ")  # kind, length of what follows, call
@@ -114,19 +114,6 @@ def payload_frames(call: int, payloads: Sequence[Array], file_of: Callable[[Arra
         else:
             for slab in slabs(payload, CHUNK_BYTES):
                 yield Frame([HEADER.pack(CHUNK, len(slab), call), slab])
-
-
-class Receiver(Protocol):
-    def on_message(self, message: bytes | memoryview) -> None: ...
-
-    def chunk_space(self, call: int, length: int) -> memoryview | None:
-        """Where a chunk goes. None discards it."""
-
-    def on_chunk(self, call: int, length: int) -> None:
-        """The space is filled."""
-
-    def on_file(self, call: int, descriptor: int) -> None:
-        """Takes over the descriptor, which is -1 if this process had no room for it."""
 
 
 class FrameReader:

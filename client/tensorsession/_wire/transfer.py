@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
@@ -117,3 +118,28 @@ class Arrival:
         """A file stands for the whole of the next payload."""
         self.payloads.append(memory.map_file(descriptor, self._sizes[len(self.payloads)], writable=writable))
         self._filling, self._filled = None, 0
+
+
+class Receiver(ABC):
+    """Either end of a stream or lane, as what arrives sees it."""
+
+    @abstractmethod
+    def on_message(self, message: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def chunk_space(self, call: int, length: int) -> memoryview | None:
+        """Where a chunk goes. None discards it."""
+
+    @abstractmethod
+    def on_chunk(self, call: int, length: int) -> None:
+        """The space is filled."""
+
+    @abstractmethod
+    def on_file(self, call: int, descriptor: int) -> None:
+        """Takes over the descriptor, which is -1 if this process had no room for it."""
+
+    def on_chunk_data(self, call: int, data: bytes | memoryview) -> None:
+        space = self.chunk_space(call, len(data))
+        if space is not None:
+            space[:] = data
+            self.on_chunk(call, len(data))

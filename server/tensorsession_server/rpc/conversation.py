@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from tensorsession._dtypes import Array
 from tensorsession._wire import express
 from tensorsession._wire.methods import METHODS_BY_FIELD, Method, envelope
-from tensorsession._wire.transfer import Arrival, Outbox, Piece
+from tensorsession._wire.transfer import Arrival, Outbox, Piece, Receiver
 from tensorsession.errors import Cancelled, Error, InvalidArgument, ResourceExhausted, Unimplemented
 from tensorsession.v1 import stream_pb2 as pb
 from tensorsession_server.rpc import dispatch
@@ -35,7 +35,7 @@ class _Arriving(NamedTuple):
     charged: int
 
 
-class Conversation(Generic[Piece]):
+class Conversation(Receiver, Generic[Piece]):
     """`pieces` cuts a reply's payloads up for the door, `wake` tells it to write, and `hang_up` to end."""
 
     def __init__(
@@ -96,12 +96,6 @@ class Conversation(Generic[Piece]):
             self._begin(call, _SERVER_INFO, _SERVER_INFO.request(), ())
         else:
             self._reply(call, None, Unimplemented("the message has no body that this server knows; upgrade the server"))
-
-    def on_chunk_data(self, call: int, data: bytes | memoryview) -> None:
-        space = self.chunk_space(call, len(data))
-        if space is not None:
-            space[:] = data
-            self.on_chunk(call, len(data))
 
     def chunk_space(self, call: int, length: int) -> memoryview | None:
         arriving = self._arriving.get(call)
