@@ -4,7 +4,7 @@ from tensorsession import aio, errors, ops
 from tensorsession._credentials import Tls
 from tensorsession._graph.value import Value, keep, placeholder
 from tensorsession._handle import Handle
-from tensorsession._results import MapClearResult, MapStats, NodeStats, RunMetadata, RunResult, Stats
+from tensorsession._results import MapClearResult, MapStats, NodeStats, RunMetadata, RunResult, Stats, VersionedItem
 from tensorsession._sync import Session, StagingMap, TensorArray, connect
 from tensorsession._tensor import Tensor
 
@@ -24,6 +24,7 @@ __all__ = [
     "TensorArray",
     "Tls",
     "Value",
+    "VersionedItem",
     "aio",
     "connect",
     "errors",

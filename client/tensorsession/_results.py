@@ -95,6 +95,15 @@ class MapStats:
     total_popped: int
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class VersionedItem:
+    """An item of a staging map. Each put of its key gives a higher `version`, though not the next number."""
+
+    key: int
+    item: Any
+    version: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class MapClearResult:
     """Whether there was such a map, and what it dropped."""

@@ -53,6 +53,7 @@ class StagingMap(staging_map.StagingMapBase):
     put = blocking(staging_map.put, express.put)
     put_many = blocking(staging_map.put_many)
     peek = blocking(staging_map.peek)
+    peek_newer = blocking(staging_map.peek_newer)
     pop = blocking(staging_map.pop, express.pop)
     pop_many = blocking(staging_map.pop_many)
     size = blocking(staging_map.size)

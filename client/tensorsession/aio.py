@@ -46,6 +46,7 @@ class StagingMap(staging_map.StagingMapBase):
     put = awaitable(staging_map.put)
     put_many = awaitable(staging_map.put_many)
     peek = awaitable(staging_map.peek)
+    peek_newer = awaitable(staging_map.peek_newer)
     pop = awaitable(staging_map.pop)
     pop_many = awaitable(staging_map.pop_many)
     size = awaitable(staging_map.size)

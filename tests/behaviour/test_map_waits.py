@@ -9,19 +9,6 @@ import pytest
 import tensorsession as ts
 
 
-@pytest.fixture
-def park(session, wait_until):
-    """Starts a call, and returns its future once the server has it waiting."""
-
-    def start(method, *args, **options):
-        before = session.stats().waiters
-        future = session.submit(method, *args, **options)
-        wait_until(lambda: session.stats().waiters > before)
-        return future
-
-    return start
-
-
 def test_a_wait_that_times_out_leaves_nothing(session):
     staging = session.staging_map(capacity=1)
     for wait in (

@@ -32,6 +32,10 @@ def same(array, tensor):
     return array.dtype == np.uint8 and np.array_equal(array, array_of(tensor))
 
 
+def size_of(items):
+    return sum(length for length, _ in items.values())
+
+
 def outcome(error):
     return pytest.raises(error) if error else contextlib.nullcontext()
 
@@ -42,6 +46,7 @@ class Machine(RuleBasedStateMachine):
         self.session = session
         self.handles, self.takes = [], []
         self.items, self.taken, self.closed = {}, set(), False  # items in the order of their puts, taken ones too
+        self.versions, self.unseen = {}, set()  # the last that was seen of each key, and the keys put since
         self.array, self.written, self.was_read = session.tensor_array("uint8", ARRAY_SIZE), {}, set()
 
     @initialize(ordered=st.booleans())
@@ -73,20 +78,46 @@ class Machine(RuleBasedStateMachine):
     def check_items(self, got, expected):
         assert [key for key, _ in got] == expected and all(same(item, self.items[key]) for key, item in got)
 
-    @rule(batch=st.dictionaries(keys, tensors, min_size=1, max_size=3))
-    def put(self, batch):
-        size = sum(length for length, _ in batch.values())
-        held = sum(length for length, _ in self.items.values())
+    @rule(batch=st.dictionaries(keys, tensors, min_size=1, max_size=3), replace=st.booleans())
+    def put(self, batch, replace):
+        after = self.items | batch  # a replaced item keeps its place
         refusals = [
             (self.closed, errors.FailedPrecondition),
-            (size > MEMORY_LIMIT, errors.ResourceExhausted),
-            (batch.keys() & self.items.keys(), errors.AlreadyExists),
-            (len(self.items) + len(batch) > CAPACITY or held + size > MEMORY_LIMIT, errors.DeadlineExceeded),
+            (size_of(batch) > MEMORY_LIMIT, errors.ResourceExhausted),
+            (not replace and batch.keys() & self.items.keys(), errors.AlreadyExists),
+            (len(after) > CAPACITY or size_of(after) > MEMORY_LIMIT, errors.DeadlineExceeded),
         ]
         with outcome(next((error for applies, error in refusals if applies), None)):
             pairs = [(key, array_of(tensor)) for key, tensor in batch.items()]
-            self.map.put(*pairs[0], timeout=0) if len(pairs) == 1 else self.map.put_many(pairs, timeout=0)
-            self.items |= batch
+            if len(pairs) == 1:
+                self.map.put(*pairs[0], timeout=0, replace=replace)
+            else:
+                self.map.put_many(pairs, timeout=0, replace=replace)
+            self.items = after
+            self.unseen |= batch.keys()
+            self.taken -= batch.keys()
+            self.takes = [(block, [key for key in taken if key not in batch]) for block, taken in self.takes]
+
+    @precondition(lambda self: self.items)
+    @rule(which=st.integers(0, 3), tensor=tensors)
+    def replace_an_item_that_is_there(self, which, tensor):
+        self.put({list(self.items)[which % len(self.items)]: tensor}, replace=True)
+
+    @rule(key=keys)
+    def peek_newer(self, key):
+        is_newer = key in self.items and key in self.unseen
+        missing = errors.OutOfRange if self.closed and not is_newer else errors.DeadlineExceeded
+        with outcome(None if is_newer and key in self.ready else missing):
+            found = self.map.peek_newer(key, self.versions.get(key, 0), timeout=0)
+            self.check_items([(found.key, found.item)], [key])
+            assert found.version > self.versions.get(key, 0)
+            self.versions[key] = found.version
+            self.unseen.remove(key)
+
+    @precondition(lambda self: self.items)
+    @rule(which=st.integers(0, 3))
+    def peek_newer_at_an_item_that_is_there(self, which):
+        self.peek_newer(list(self.items)[which % len(self.items)])
 
     @rule(key=keys, removes=st.booleans())
     def pop_or_peek_a_key(self, key, removes):

@@ -103,7 +103,9 @@ def _arrays(values: Sequence[Any]) -> list[Any] | None:
     return arrays if len(arrays) == len(values) else None
 
 
-def put(self: StagingMapBase, key: Any, item: Any, *, timeout: Any = None, fields: Any = None) -> int | None:
+def put(
+    self: StagingMapBase, key: Any, item: Any, *, timeout: Any = None, fields: Any = None, replace: Any = False
+) -> int | None:
     if not self._connection.express or fields is not None or not _plain(key, timeout):
         return None
     arrays: Any
@@ -114,10 +116,13 @@ def put(self: StagingMapBase, key: Any, item: Any, *, timeout: Any = None, field
         if (arrays := _arrays([np.asarray(each) if type(each) in (float, bool) else each for each in values])) is None:
             return None
         signature = (form, names, *[(array.dtype, array.shape) for array in arrays])  # type: ignore[assignment]
+    if replace:
+        signature = ("replace", signature)
 
     def build() -> StreamRequest | None:
         request = StreamRequest()
         request.map_put.map.CopyFrom(self._ref)
+        request.map_put.replace = bool(replace)
         request.map_put.item.form = form
         return request if _describe_all(names, arrays, request.map_put.item.fields) else None
 

@@ -11,10 +11,10 @@ from tensorsession._arguments import INT32_MAX, byte_count, duration, integer, s
 from tensorsession._operations import map_items
 from tensorsession._operations.client import Attached, Client
 from tensorsession._operations.drivers import Op
-from tensorsession._results import MapClearResult, MapStats, from_fields
+from tensorsession._results import MapClearResult, MapStats, VersionedItem, from_fields
 from tensorsession._transport.calls import Call
 from tensorsession._wire.methods import MAX_MESSAGE_BYTES
-from tensorsession.errors import Error, InvalidArgument
+from tensorsession.errors import Error, InvalidArgument, Unimplemented
 from tensorsession.v1 import staging_map_pb2 as pb
 
 
@@ -76,13 +76,18 @@ def put(
     *,
     timeout: float | None = None,
     fields: Iterable[str] | None = None,
+    replace: bool = False,
 ) -> Op[int]:
     """Stages an item, waiting while the map is full, and returns its key. With the key None, the server chooses one.
 
     An item is an array, a tuple of them, or a dict of them, which may nest; a `Handle` may stand for any array. To
     put a dict in parts, give each part the same key, and in `fields` the names of all of the whole item's fields.
+
+    With `replace`, the item takes the place of whatever has its key, in one step, and needs room only for what it adds.
     """
     request, payloads = self._request(pb.MapPutRequest), self._client.new_payloads()
+    if replace:
+        request.replace = True
     map_items.write_item(key, item, request.item, payloads)
     if fields is not None:
         if isinstance(fields, str):
@@ -96,9 +101,11 @@ def put_many(
     items: Iterable[tuple[int | None, object]] | Mapping[int, object],
     *,
     timeout: float | None = None,
+    replace: bool = False,
 ) -> Op[list[int]]:
-    """Stages (key, item) pairs in one call, all at once or not at all, and returns their keys."""
+    """Stages (key, item) pairs in one call, all or none, and returns their keys. `replace` is as in `put`."""
     request, payloads = self._request(pb.MapPutManyRequest), self._client.new_payloads()
+    request.replace = bool(replace)
     map_items.write_items(list(items.items() if isinstance(items, Mapping) else items), request, payloads)
     return list((yield Call(request, payloads, duration(timeout))).message.keys)
 
@@ -109,6 +116,20 @@ def peek(self: StagingMapBase, key: int, *, timeout: float | None = None) -> Op[
     request.key = integer(key, "key")
     answer = yield Call(request, None, duration(timeout))
     return map_items.read_item(answer.message.item, answer)
+
+
+def peek_newer(self: StagingMapBase, key: int, version: int = 0, *, timeout: float | None = None) -> Op[VersionedItem]:
+    """Waits until the item with this key is newer than `version`, and returns it with its own. It stays in the map.
+
+    Pass the version of the last result; 0 accepts any. A closed map that has nothing newer raises `OutOfRange`.
+    """
+    request = self._request(pb.MapPeekRequest)
+    request.key, request.newer_than = integer(key, "key"), integer(version, "version", 0)
+    answer = yield Call(request, None, duration(timeout))
+    if not answer.message.version:
+        raise Unimplemented(f"the server at {self._client.target} is of a release with no versions; upgrade it")
+    key, item = map_items.read_item(answer.message.item, answer)
+    return VersionedItem(key=key, item=item, version=answer.message.version)
 
 
 def pop(self: StagingMapBase, key: int | None = None, *, timeout: float | None = None) -> Op[tuple[int, Any]]:

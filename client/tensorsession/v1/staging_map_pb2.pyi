@@ -96,18 +96,20 @@ class MapStats(_message.Message):
     def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ...) -> None: ...
 
 class MapPutRequest(_message.Message):
-    __slots__ = ("map", "item", "all_fields", "timeout", "call_id")
+    __slots__ = ("map", "item", "all_fields", "replace", "timeout", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
     ITEM_FIELD_NUMBER: _ClassVar[int]
     ALL_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     map: MapRef
     item: MapItem
     all_fields: _containers.RepeatedScalarFieldContainer[str]
+    replace: bool
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., item: _Optional[_Union[MapItem, _Mapping]] = ..., all_fields: _Optional[_Iterable[str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., item: _Optional[_Union[MapItem, _Mapping]] = ..., all_fields: _Optional[_Iterable[str]] = ..., replace: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapPutResponse(_message.Message):
     __slots__ = ("key", "epoch")
@@ -118,18 +120,20 @@ class MapPutResponse(_message.Message):
     def __init__(self, key: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapPutManyRequest(_message.Message):
-    __slots__ = ("map", "items", "stack", "timeout", "call_id")
+    __slots__ = ("map", "items", "stack", "replace", "timeout", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     map: MapRef
     items: _containers.RepeatedCompositeFieldContainer[MapItem]
     stack: MapItemStack
+    replace: bool
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., replace: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapPutManyResponse(_message.Message):
     __slots__ = ("keys", "epoch")
@@ -140,22 +144,26 @@ class MapPutManyResponse(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapPeekRequest(_message.Message):
-    __slots__ = ("map", "key", "timeout")
+    __slots__ = ("map", "key", "newer_than", "timeout")
     MAP_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    NEWER_THAN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     map: MapRef
     key: int
+    newer_than: int
     timeout: _duration_pb2.Duration
-    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., key: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., key: _Optional[int] = ..., newer_than: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class MapPeekResponse(_message.Message):
-    __slots__ = ("item", "epoch")
+    __slots__ = ("item", "version", "epoch")
     ITEM_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     item: MapItem
+    version: int
     epoch: int
-    def __init__(self, item: _Optional[_Union[MapItem, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, item: _Optional[_Union[MapItem, _Mapping]] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapPopRequest(_message.Message):
     __slots__ = ("map", "key", "max_reply_bytes", "timeout", "call_id")

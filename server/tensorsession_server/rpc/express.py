@@ -95,10 +95,13 @@ class _Put(_OnMap):
         self._layout = layout_of(request.item.form, tuple(field.name for field in request.item.fields))
         super().__init__(tenant, request.map, request.item.fields)
         self._size = sum(size for _, _, size in self.specs)
+        self._replace = request.replace
 
     def serve(self, key: int | None, tensors: list[Array]) -> _Served | None:
+        if self._replace and key is None:
+            return None
         item = Item(key, self._layout, dict(enumerate(tensors)), self._size)
-        return _Served(item.key) if self._map().put_now(item) else None
+        return _Served(item.key) if self._map().put_now(item, self._replace) else None
 
 
 class _Pop(_OnMap):

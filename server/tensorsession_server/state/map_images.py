@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from tensorsession._dtypes import Array
+from tensorsession_server.state.map_contents import MapContents
 from tensorsession_server.state.map_items import Item, Layout
+from tensorsession_server.state.versions import CLOCK
 
 
 class MapImage(NamedTuple):
@@ -21,6 +23,7 @@ class MapImage(NamedTuple):
     total_put: int
     total_popped: int
     next_key: int
+    last_version: int
 
 
 class ItemImage(NamedTuple):
@@ -31,6 +34,37 @@ class ItemImage(NamedTuple):
     complete: bool
     layout: Layout
     fields: dict[int, Array]  # an item replaces its dict, and never changes it
+    version: int
+
+
+def image_of(contents: MapContents) -> MapImage:
+    return MapImage(*[getattr(contents, name) for name in MapImage._fields])
+
+
+def images_at(contents: MapContents, key: int) -> list[ItemImage]:
+    """Of the item with this key, and of the parts that a graph has put under it since."""
+    item, part = contents.complete_item(key), contents.incomplete.get(key)
+    return [
+        ItemImage(key, each.rank, each is item, each.layout, each.fields, each.version) for each in (item, part) if each
+    ]
+
+
+def restore(contents: MapContents, image: MapImage, stale_keys: Iterable[int], images: Iterable[ItemImage]) -> None:
+    """Goes back to an earlier state, without telling the journal. Waiters stay as they are until the map settles."""
+    for name, value in image._asdict().items():
+        setattr(contents, name, value)
+    CLOCK.pass_by(image.last_version)
+    for key in stale_keys:
+        contents.drop_key(key)
+    for key, rank, complete, layout, fields, version in images:
+        item = Item(key, layout, fields)
+        contents.account.hold_all(fields.values())
+        contents.nbytes += item.nbytes
+        item.rank, item.version = rank, version
+        if complete:
+            contents.offer(item)
+        else:
+            contents.incomplete[key] = item
 
 
 class MapJournal(Protocol):

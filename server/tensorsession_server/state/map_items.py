@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 class Item:
     """`fields` has a tensor for each position of the layout, but for those yet to come or popped already."""
 
-    __slots__ = ("fields", "key", "layout", "nbytes", "rank")
+    __slots__ = ("fields", "key", "layout", "nbytes", "rank", "version")
 
     def __init__(self, key: int | None, layout: Layout, fields: dict[int, Array], nbytes: int | None = None) -> None:
         self.key: int = key  # type: ignore[assignment]  # None only until the map admits it
@@ -38,6 +38,7 @@ class Item:
         self.fields = fields
         self.nbytes = sum(map(size_of, fields.values())) if nbytes is None else nbytes
         self.rank = 0  # its place in the map's order
+        self.version = 0  # given when it becomes complete
 
     @property
     def whole(self) -> bool:

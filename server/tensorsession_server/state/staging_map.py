@@ -6,8 +6,6 @@ does both with no wait between, so a consumer that is cancelled at any moment lo
 
 from __future__ import annotations
 
-import heapq
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +13,6 @@ from typing import Any, NamedTuple
 from tensorsession._text import format_bytes
 from tensorsession.errors import (
     Aborted,
-    AlreadyExists,
     DeadlineExceeded,
     Error,
     FailedPrecondition,
@@ -24,23 +21,13 @@ from tensorsession.errors import (
     ResourceExhausted,
 )
 from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.map_images import ItemImage, MapImage, MapJournal
+from tensorsession_server.state.map_contents import MapContents
+from tensorsession_server.state.map_images import MapJournal
 from tensorsession_server.state.map_items import Item, tensors_of
+from tensorsession_server.state.map_puts import Put, check, check_count, check_size, closed_to_puts, has_room
 from tensorsession_server.state.values import size_of
-from tensorsession_server.state.waiting import Line, Waiter, WaitingRoom
-
-# Keys that the server chooses stay below this, whatever keys clients use.
-_CHOSEN_KEYS_END = 2**62
-
-
-class Put(NamedTuple):
-    """Whole items, or one part of one."""
-
-    items: Sequence[Item]
-    nbytes: int
-    in_parts: bool
-    # A graph op's put of a key that is there succeeds and is dropped. Any other is refused.
-    keep_first: bool
+from tensorsession_server.state.versions import CLOCK
+from tensorsession_server.state.waiting import Line, Waiter, WaitersByKey, WaitingRoom
 
 
 class Batch(NamedTuple):
@@ -48,33 +35,23 @@ class Batch(NamedTuple):
     most: int
 
 
-class StagingMap:
+class KeyWant(NamedTuple):
+    claims: bool  # or else it peeks
+    newer_than: int = 0
+
+
+class StagingMap(MapContents):
     def __init__(self, label: str, account: Account, room: WaitingRoom) -> None:
-        self.label = label
-        self.created = time.time()
-        self.capacity: int | None = None
-        self.memory_limit: int | None = None
-        self.ordered: bool | None = None
-        self.durable: bool | None = None
+        super().__init__(label, account)
         self.journal: MapJournal | None = None
-        self.closed = False
         self.deleted = False
-        self.nbytes = 0
-        self.total_put = 0
-        self.total_popped = 0
-        self.ready: dict[int, Item] = {}
-        self.incomplete: dict[int, Item] = {}
-        self.claimed: dict[int, Item] = {}
-        self._account = account
         self._room = room
-        self._by_rank: dict[int, Item] = {}
-        self._ranks: list[int] = []  # a heap, in which the ranks of items popped by key linger
-        self._next_key = 0
         self._producers: Line[Put, None] = Line(room, self._settle)
         # Parts have a line of their own: a whole put may be waiting for the room that only the last part can free.
         self._part_producers: Line[Put, None] = Line(room, self._settle)
+        self._replacers: WaitersByKey[Put, None] = WaitersByKey()  # those of the producers that replace
         self._consumers: Line[Batch, list[Item]] = Line(room, self._settle)
-        self._key_consumers: dict[int, Line[bool, list[Item]]] = {}  # True claims the item, False peeks
+        self._key_consumers: dict[int, Line[KeyWant, list[Item]]] = {}
         self._keys_to_serve: deque[int] = deque()
 
     def waiting_producers(self) -> Iterator[Waiter[Put, None]]:
@@ -112,38 +89,38 @@ class StagingMap:
         for name, value in new.items():
             setattr(self, name, value)
         if new.get("ordered"):
-            for item in (*self.ready.values(), *self.claimed.values()):
-                item.rank = item.key
-            self._by_rank = dict(self.ready)
-            self._ranks = sorted(self._by_rank)
+            self._order_by_key()
         self._settle()
 
-    async def put(self, items: Sequence[Item], timeout: float | None, *, keep_first: bool = False) -> None:
-        """Admits all of the items or none, and gives a key to each that has none."""
-        put = Put(items, sum([item.nbytes for item in items]), not items[0].whole, keep_first)
+    async def put(
+        self, items: Sequence[Item], timeout: float | None, *, keep_first: bool = False, replace: bool = False
+    ) -> None:
+        """Admits all of the items or none, and gives a key to each that has none. Only whole items can replace."""
+        put = Put(items, sum([item.nbytes for item in items]), not items[0].whole, keep_first, replace)
         line = self._part_producers if put.in_parts else self._producers
-        self._check(put)
+        check(self, put)
         tensors = tensors_of(items)
-        self._account.hold_all(tensors)
-        if not line and self._has_room(put):
+        self.account.hold_all(tensors)
+        if (not line or self._may_pass(put)) and has_room(self, put):
             self._admit(put)
             self._settle()
             return
         try:
             waiter = line.park(put)
-            self._settle()
-            await waiter.outcome(timeout, self._timed_out(timeout, "had no room"))
+            with self._replacers.noting(waiter, [item.key for item in items] if replace else ()):
+                self._settle()
+                await waiter.outcome(timeout, self._timed_out(timeout, "had no room"))
         except BaseException:
-            self._account.release_all(tensors)
+            self.account.release_all(tensors)
             raise
 
-    def put_now(self, item: Item) -> bool:
+    def put_now(self, item: Item, replace: bool = False) -> bool:
         """Admits a whole item, unless it would have to wait."""
-        put = Put((item,), item.nbytes, False, False)
-        self._check(put)
-        if self._producers or not self._has_room(put):
+        put = Put((item,), item.nbytes, False, False, replace)
+        check(self, put)
+        if (self._producers and not self._may_pass(put)) or not has_room(self, put):
             return False
-        self._account.hold_all(item.fields.values())
+        self.account.hold_all(item.fields.values())
         self._admit(put)
         self._settle()
         return True
@@ -154,18 +131,23 @@ class StagingMap:
             return self._claim_first(1)[0] if self.ready and not self._consumers else None
         return self._claim(self.ready[key]) if key in self.ready else None
 
-    async def peek(self, key: int, timeout: float | None) -> Item:
-        return self.ready.get(key) or (await self._wait_for_key(key, False, timeout))[0]
+    async def peek(self, key: int, timeout: float | None, newer_than: int = 0) -> Item:
+        if not CLOCK.has_reached(newer_than):  # it is of a clock that was ahead, so to wait could miss newer items
+            newer_than = 0
+        item = self.ready.get(key)
+        if item is not None and item.version > newer_than:
+            return item
+        return await self._wait_for_key(key, KeyWant(False, newer_than), timeout)
 
     async def claim_key(self, key: int, timeout: float | None) -> Item:
         item = self.ready.get(key)
-        return self._claim(item) if item else (await self._wait_for_key(key, True, timeout))[0]
+        return self._claim(item) if item else await self._wait_for_key(key, KeyWant(True), timeout)
 
     async def claim(self, least: int, most: int, timeout: float | None) -> list[Item]:
         """The first `most` items in the map's order, once there are `least`."""
         if not self._consumers and len(self.ready) >= least:
             return self._claim_first(most)
-        self._check_count(least)
+        check_count(self, least)
         waiter = self._consumers.park(Batch(least, most))
         self._settle()
         wanted = "no item" if least == 1 else f"fewer than {least} items"
@@ -192,13 +174,13 @@ class StagingMap:
             size = sum(map(size_of, removed))
             item.nbytes -= size
             self.nbytes -= size
-            self._account.release_all(removed)
+            self.account.release_all(removed)
             self.give_back([item])
 
     def give_back(self, items: Iterable[Item]) -> None:
         for item in items:
             if self._unclaim(item):
-                self._offer(item)
+                self.offer(item)
         self._settle()
 
     def close(self) -> None:
@@ -206,7 +188,7 @@ class StagingMap:
             self.journal.before_change(())
         self.closed = True
         for waiter in self.waiting_producers():
-            waiter.fail(self._closed_to_puts())
+            waiter.fail(closed_to_puts(self))
         self.settle()
 
     def clear(self) -> tuple[int, int]:
@@ -229,36 +211,10 @@ class StagingMap:
             waiter.fail(Aborted(f"{self.label} was deleted while this call waited", "MAP_DELETED"))
         self._key_consumers.clear()
 
-    def all_keys(self) -> list[int]:
-        return list({**self.ready, **self.claimed, **self.incomplete})
-
-    def image(self) -> MapImage:
-        settings = self.capacity, self.memory_limit, self.ordered, self.durable
-        return MapImage(self.created, *settings, self.closed, self.total_put, self.total_popped, self._next_key)
-
-    def images_at(self, key: int) -> list[ItemImage]:
-        """Of the item with this key, and of the parts that a graph has put under it since."""
-        item, part = self.ready.get(key) or self.claimed.get(key), self.incomplete.get(key)
-        return [ItemImage(key, each.rank, each is item, each.layout, each.fields) for each in (item, part) if each]
-
-    def restore(self, image: MapImage, stale_keys: Iterable[int], images: Iterable[ItemImage]) -> None:
-        """Goes back to an earlier state, without telling the journal. Waiters stay as they are until `settle`."""
-        self.created, self.capacity, self.memory_limit, self.ordered, self.durable = image[:5]
-        self.closed, self.total_put, self.total_popped, self._next_key = image[5:]
-        for key in stale_keys:
-            if key in self.ready:
-                self._claim(self.ready[key])
-            for stale in filter(None, (self.claimed.pop(key, None), self.incomplete.pop(key, None))):
-                self._drop(stale)
-        for key, rank, complete, layout, fields in images:
-            item = Item(key, layout, fields)
-            self._account.hold_all(fields.values())
-            self.nbytes += item.nbytes
-            item.rank = rank
-            if complete:
-                self._offer(item)
-            else:
-                self.incomplete[key] = item
+    def offer(self, item: Item) -> None:
+        super().offer(item)
+        if item.key in self._key_consumers:
+            self._keys_to_serve.append(item.key)
 
     def settle(self) -> None:
         self._keys_to_serve.extend(self._key_consumers)
@@ -277,21 +233,25 @@ class StagingMap:
                 (self._consumers and self._serve_consumer())
                 or (self._part_producers and self._serve_producer(self._part_producers.first))
                 or (self._producers and self._serve_producer(self._producers.first))
+                or (self._producers and self._serve_replacer())
                 or (self._consumers and self._fail_starved_consumer())
             ):
                 return
 
     def _serve_key(self, key: int) -> None:
-        line = self._key_consumers.get(key)
-        while line:
-            waiter, item = line.first, self.ready.get(key)
-            if item is not None:
-                waiter.serve([self._claim(item) if waiter.want else item])
-            elif self.closed and key not in self.claimed:
-                waiter.fail(OutOfRange(f"{self.label} is closed, and has no item {key}", "MAP_CLOSED"))
-            else:
-                return
-        self._key_consumers.pop(key, None)
+        """One that waits for a newer version holds up nobody behind it."""
+        for waiter in self._key_consumers.get(key, ()):
+            item = self.complete_item(key)
+            if item is not None and item.version > waiter.want.newer_than:
+                if key in self.ready:
+                    waiter.serve([self._claim(item) if waiter.want.claims else item])
+            elif self.closed:
+                waiter.fail(OutOfRange(f"{self.label} is closed, and has no {_wanted(key, waiter.want)}", "MAP_CLOSED"))
+        self._forget_if_unwanted(key)
+
+    def _forget_if_unwanted(self, key: int) -> None:
+        if not self._key_consumers.get(key):
+            self._key_consumers.pop(key, None)
 
     def _serve_consumer(self) -> bool:
         waiter = self._consumers.first
@@ -305,10 +265,10 @@ class StagingMap:
 
     def _serve_producer(self, waiter: Waiter[Put, None]) -> bool:
         try:
-            self._check_size(waiter.want)  # the limits may have been stated since it came
-            if not self._has_room(waiter.want):
+            check_size(self, waiter.want)  # the limits may have been stated since it came
+            if not has_room(self, waiter.want):
                 return False
-            self._check(waiter.want)
+            check(self, waiter.want)
         except Error as error:
             waiter.fail(error)
         else:
@@ -316,11 +276,24 @@ class StagingMap:
             waiter.serve(None)
         return True
 
+    def _serve_replacer(self) -> bool:
+        for present in (self.ready, self.claimed):
+            for waiter in self._replacers.firsts(present):
+                if self._may_pass(waiter.want, waiter) and self._serve_producer(waiter):
+                    return True
+        return False
+
+    def _may_pass(self, put: Put, waiter: Waiter[Put, None] | None = None) -> bool:
+        """A replace that adds no item passes blocked producers, but no earlier replace, which would then undo it."""
+        return put.replace and all(
+            self.complete_item(item.key) and self._replacers.first(item.key) is waiter for item in put.items
+        )
+
     def _fail_starved_consumer(self) -> bool:
         """Fails a consumer that wants more items than will ever be in the map together."""
         waiter = self._consumers.first
         try:
-            self._check_count(waiter.want.least)
+            check_count(self, waiter.want.least)
         except InvalidArgument as error:
             waiter.fail(error)
             return True
@@ -336,136 +309,38 @@ class StagingMap:
         )
         return True
 
-    async def _wait_for_key(self, key: int, claims: bool, timeout: float | None) -> list[Item]:
-        def settle_key() -> None:
-            self._keys_to_serve.append(key)
-            self._settle()
-
-        line = self._key_consumers.get(key) or Line(self._room, settle_key)
-        waiter = line.park(claims)
+    async def _wait_for_key(self, key: int, want: KeyWant, timeout: float | None) -> Item:
+        line = self._key_consumers.get(key) or Line(self._room, lambda: self._forget_if_unwanted(key))
+        waiter = line.park(want)
         self._key_consumers[key] = line
-        settle_key()
-        undo = self.give_back if claims else None
-        return await waiter.outcome(timeout, self._timed_out(timeout, f"had no complete item {key}"), undo)
+        if self.closed:
+            self._serve_key(key)
+        expired = self._timed_out(timeout, f"had no complete {_wanted(key, want)}")
+        return (await waiter.outcome(timeout, expired, self.give_back if want.claims else None))[0]
 
     def _timed_out(self, timeout: float | None, what: str) -> Callable[[], Error]:
         return lambda: DeadlineExceeded(f"{self.label} {what} within the timeout of {timeout:.3g} s")
-
-    def _closed_to_puts(self) -> Error:
-        return FailedPrecondition(f"{self.label} is closed, and takes no puts until it is cleared", "MAP_CLOSED")
-
-    def _check_count(self, count: int) -> None:
-        if self.capacity and count > self.capacity:
-            raise InvalidArgument(
-                f"{count} items can never be in {self.label} at once, as its capacity is {self.capacity}; use smaller "
-                "batches, or a map with a higher capacity",
-                "MAP_LIMIT",
-            )
-
-    def _check_size(self, put: Put) -> None:
-        self._check_count(len(put.items))
-        if not self.memory_limit:
-            return
-        key = put.items[0].key
-        size = put.nbytes + (self.incomplete[key].nbytes if put.in_parts and key in self.incomplete else 0)
-        if size > self.memory_limit:
-            what = "the batch" if len(put.items) > 1 else "the item" if key is None else f"item {key}"
-            raise ResourceExhausted(
-                f"{what} ({format_bytes(size)}) can never fit in {self.label}, whose memory_limit is "
-                f"{format_bytes(self.memory_limit)}; stage less at a time, or use a map with a higher limit",
-                "MAP_LIMIT",
-            )
-
-    def _check(self, put: Put) -> None:
-        if self.closed:
-            raise self._closed_to_puts()
-        if put.in_parts and put.items[0].key in self.incomplete:
-            self.incomplete[put.items[0].key].placed(put.items[0])
-        self._check_size(put)
-        if put.keep_first:
-            return
-        seen = set()
-        for item in put.items:
-            key = item.key
-            if key is None:
-                continue
-            if key in self.ready or key in self.claimed or key in seen or (key in self.incomplete and not put.in_parts):
-                where = "twice in the batch" if key in seen else f"in {self.label} already"
-                raise AlreadyExists(f"key {key} is {where}; pop it first, or use another key", "KEY_EXISTS")
-            seen.add(key)
-
-    def _has_room(self, put: Put) -> bool:
-        if self.memory_limit and self.nbytes + put.nbytes > self.memory_limit:
-            return False
-        return (
-            not self.capacity or put.in_parts or len(self.ready) + len(self.claimed) + len(put.items) <= self.capacity
-        )
 
     def _admit(self, put: Put) -> None:
         if self.journal is not None:
             self.journal.before_change([item.key for item in put.items])
         self.nbytes += put.nbytes
+        self.last_version = CLOCK.next()
         for item in put.items:
-            if item.key is not None and self._next_key <= item.key < _CHOSEN_KEYS_END:
-                self._next_key = item.key + 1
+            if item.key is not None:
+                self._note_key(item.key)
         if put.in_parts:
             self._add_part(put.items[0])
             return
         for item in put.items:
             if item.key is None:
                 item.key = self._choose_key()
-            self._add_whole(item)
+            self._add_whole(item, self.drop_key(item.key) if put.replace else None)
         if self.journal is not None:
             self.journal.after_put(put.items)
 
-    def _choose_key(self) -> int:
-        key = self._next_key
-        while key in self.ready or key in self.claimed or key in self.incomplete:
-            key += 1
-        self._next_key = key + 1
-        return key
-
-    def _add_part(self, part: Item) -> None:
-        item = self.incomplete.setdefault(part.key, part)
-        if item is not part:
-            item.fields = dict(sorted((item.fields | item.placed(part)).items()))
-            item.nbytes += part.nbytes
-            if item.whole:
-                self._add_whole(self.incomplete.pop(item.key))
-
-    def _add_whole(self, item: Item) -> None:
-        if item.key in self.ready or item.key in self.claimed:
-            self._drop(item)
-            return
-        item.rank = item.key if self.ordered else self.total_put
-        self.total_put += 1
-        self._offer(item)
-
-    def _offer(self, item: Item) -> None:
-        self.ready[item.key] = self._by_rank[item.rank] = item
-        if len(self._ranks) > 2 * len(self.ready) + 64:
-            self._ranks = sorted(self._by_rank)
-        else:
-            heapq.heappush(self._ranks, item.rank)
-        if item.key in self._key_consumers:
-            self._keys_to_serve.append(item.key)
-
-    def _claim(self, item: Item) -> Item:
-        del self.ready[item.key], self._by_rank[item.rank]
-        self.claimed[item.key] = item
-        return item
-
-    def _claim_first(self, most: int) -> list[Item]:
-        items: list[Item] = []
-        most = min(most, len(self.ready))
-        while len(items) < most:
-            item = self._by_rank.get(heapq.heappop(self._ranks))
-            if item is not None:
-                items.append(self._claim(item))
-        return items
-
     def _unclaim(self, item: Item) -> bool:
-        """False if a clear has dropped it meanwhile."""
+        """False if a clear or a replace has dropped it meanwhile."""
         if self.claimed.get(item.key) is not item:
             return False
         del self.claimed[item.key]
@@ -473,14 +348,6 @@ class StagingMap:
             self._keys_to_serve.append(item.key)
         return True
 
-    def _drop(self, item: Item) -> None:
-        self.nbytes -= item.nbytes
-        self._account.release_all(item.fields.values())
 
-    def _drop_all(self) -> tuple[int, int]:
-        items = [*self.ready.values(), *self.incomplete.values(), *self.claimed.values()]
-        dropped = len(items), self.nbytes
-        self._account.release_all(tensors_of(items))
-        self.ready, self.incomplete, self.claimed, self._by_rank, self._ranks = {}, {}, {}, {}, []
-        self.nbytes = 0
-        return dropped
+def _wanted(key: int, want: KeyWant) -> str:
+    return f"item {key}" + (f" newer than version {want.newer_than}" if want.newer_than else "")

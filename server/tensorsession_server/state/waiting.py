@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -120,3 +121,29 @@ class Line(Generic[Want, Result]):
     def unlink(self, waiter: Waiter[Want, Result]) -> None:
         del self._waiters[waiter]
         self._room.count -= 1
+
+
+class WaitersByKey(Generic[Want, Result]):
+    """Finds some of a line's waiters by the keys that they name, with no walk of the line."""
+
+    def __init__(self) -> None:
+        self._waiters: dict[int, dict[Waiter[Want, Result], None]] = {}
+
+    @contextlib.contextmanager
+    def noting(self, waiter: Waiter[Want, Result], keys: Sequence[int]) -> Iterator[None]:
+        for key in keys:
+            self._waiters.setdefault(key, {})[waiter] = None
+        try:
+            yield
+        finally:
+            for key in keys:
+                del self._waiters[key][waiter]
+                if not self._waiters[key]:
+                    del self._waiters[key]
+
+    def first(self, key: int) -> Waiter[Want, Result] | None:
+        return next((waiter for waiter in self._waiters.get(key, ()) if not waiter.done()), None)
+
+    def firsts(self, among: Mapping[int, object]) -> Iterator[Waiter[Want, Result]]:
+        """The first waiter for each of these keys."""
+        return filter(None, map(self.first, self._waiters.keys() & among.keys()))

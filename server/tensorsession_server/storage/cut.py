@@ -8,6 +8,7 @@ from typing import Any
 from tensorsession_server.kernels.philox import Philox
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.session import Session
+from tensorsession_server.state.map_images import image_of, images_at
 from tensorsession_server.state.queue import Queue
 from tensorsession_server.state.staging_area import StagingArea
 from tensorsession_server.state.staging_map import StagingMap
@@ -94,8 +95,8 @@ def _tensor_arrays(session: Session) -> Iterator[Document]:
 
 def _map(staging: StagingMap) -> Document:
     return {
-        "map": staging.image(),
-        "entries": [image for key in staging.all_keys() for image in staging.images_at(key)],
+        "map": image_of(staging),
+        "entries": [image for key in staging.all_keys() for image in images_at(staging, key)],
     }
 
 

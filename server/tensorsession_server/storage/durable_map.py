@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tensorsession.errors import Aborted
 from tensorsession_server.state.containers import Containers
-from tensorsession_server.state.map_images import ItemImage
+from tensorsession_server.state.map_images import ItemImage, image_of, images_at, restore
 from tensorsession_server.state.map_items import Item
 from tensorsession_server.state.staging_map import StagingMap
 from tensorsession_server.storage.journal import Batch, Journal
@@ -58,7 +58,7 @@ class DurableMap:
         keys = [item.key for item in items if self.staging.claimed.get(item.key) is item]
         if self.has_revoked and len(keys) < len(items):
             self.staging.give_back(items)
-            raise Aborted("the taken items were cleared, or went back to the map after a failed write", "TAKE_ENDED")
+            raise Aborted("the taken items were cleared or replaced, or went back after a failed write", "TAKE_ENDED")
         if keys:
             self.before_change(keys)
 
@@ -90,7 +90,7 @@ class _MapChange:
         self.items_before: dict[int, list[ItemImage]] = {}
         self.write_deletion: Callable[[Batch], None] | None = None
         self._durable = durable
-        self._map_before = durable.staging.image()
+        self._map_before = image_of(durable.staging)
         self._had_claims = False
         self._record: int | None = None
         self._item_records: dict[int, int | None] = {}
@@ -99,7 +99,7 @@ class _MapChange:
         durable = self._durable
         for key in keys:
             if key is not None and key not in self.items_before:
-                images = self.items_before[key] = durable.staging.images_at(key)
+                images = self.items_before[key] = images_at(durable.staging, key)
                 for image in images:
                     durable.containers.account.hold_all(image.fields.values())  # held already, so never refused
                     self._had_claims |= key in durable.staging.claimed
@@ -112,11 +112,11 @@ class _MapChange:
             self.write_deletion(batch)
         if not durable.deleted:
             about = {"id": durable.identity, "name": durable.name, "since": durable.since}
-            self._record = batch.add({"kind": "map", **about, "map": staging.image()})
+            self._record = batch.add({"kind": "map", **about, "map": image_of(staging)})
         for key in staging.all_keys() if durable.record is None else self.items_before:
             if key in durable.item_records:
                 batch.remove(durable.item_records[key])
-            images = [] if durable.deleted else staging.images_at(key)
+            images = [] if durable.deleted else images_at(staging, key)
             document = {"kind": "key", "map": durable.identity, "entries": images}
             self._item_records[key] = batch.add(document) if images else None
 
@@ -145,7 +145,7 @@ class _MapChange:
                 successor.journal.deleted, successor.journal = True, None
             durable.containers.put_back(container, name, staging)
         durable.has_revoked |= self._had_claims
-        staging.restore(self._map_before, self.items_before, images)
+        restore(staging, self._map_before, self.items_before, images)
         durable.journal.after_undo.append(self._resume)
 
     def _resume(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tensorsession._dtypes import Array
 from tensorsession.v1 import staging_map_pb2 as pb
 from tensorsession_server.sessions.host import Host
-from tensorsession_server.state.map_images import ItemImage, MapImage
+from tensorsession_server.state.map_images import ItemImage, MapImage, restore
 from tensorsession_server.state.map_items import Layout
 from tensorsession_server.state.shared_maps import create_map
 from tensorsession_server.state.staging_map import StagingMap
@@ -17,8 +17,11 @@ from tensorsession_server.storage import fields
 from tensorsession_server.storage.boxed import CLASSES
 from tensorsession_server.storage.fields import count, flag, integer, maybe, text
 
+# Format 1 had no versions, so its rows are one shorter. A journal can have rows of both formats.
+_FORMAT_1_VERSION = 1
+_version = fields.between(0, 2**62)
 _map_image = fields.row(
-    fields.seconds, maybe(count), maybe(count), maybe(flag), maybe(flag), flag, count, count, fields.length
+    fields.seconds, maybe(count), maybe(count), maybe(flag), maybe(flag), flag, count, count, fields.length, _version
 )
 _layout = fields.row(fields.between(pb.ITEM_FORM_ARRAY, pb.ITEM_FORM_DICT + 1), fields.many(text))
 _shared_layout = functools.lru_cache(maxsize=256)(Layout)
@@ -42,20 +45,24 @@ class MapName(NamedTuple):
         return create_map(containers, cls, self.container, self.name)
 
 
+def _with_version(row: Any, names: tuple[str, ...]) -> Any:
+    return row if len(row) == len(names) else [*row, _FORMAT_1_VERSION]
+
+
 def read_map_image(value: Any) -> MapImage:
-    return MapImage(*_map_image(value))
+    return MapImage(*_map_image(_with_version(value, MapImage._fields)))
 
 
 def read_item(value: Any, tensor: Callable[[Any], Array]) -> ItemImage:
-    key, rank, complete, described, numbers = value
+    key, rank, complete, described, numbers, version = _with_version(value, ItemImage._fields)
     layout = _shared_layout(*_layout(described))
     tensors = {int(position): tensor(number) for position, number in dict(numbers).items()}
     fields.require(tensors and all(0 <= position < len(layout.names) for position in tensors), "a stray field")
-    return ItemImage(integer(key), integer(rank), flag(complete), layout, tensors)
+    return ItemImage(integer(key), integer(rank), flag(complete), layout, tensors, _version(version))
 
 
 def fill(staging: StagingMap, image: MapImage, items: list[ItemImage]) -> None:
     ranks = [item.rank for item in items if item.complete]
     distinct = len({(item.key, item.complete) for item in items}) == len(items) and len(set(ranks)) == len(ranks)
     fields.require(distinct, "two items in one place")
-    staging.restore(image, (), items)
+    restore(staging, image, (), items)

@@ -22,7 +22,7 @@ from tensorsession._dtypes import Array
 from tensorsession._wire.transfer import slabs
 from tensorsession.errors import FailedPrecondition
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION_ID = int.from_bytes(b"TSes", "big")
 _TABLES = (
     "CREATE TABLE records (number INTEGER PRIMARY KEY, checksum INTEGER, data BLOB)",
@@ -129,6 +129,7 @@ class RecordFile:
     def __init__(self, path: Path, options: str, *pragmas: str) -> None:
         self.path = path
         self.seal = Seal()
+        self._format = FORMAT
         self._database = sqlite3.connect(
             f"{path.absolute().as_uri()}?{options}", uri=True, isolation_level=None, check_same_thread=False, timeout=0
         )
@@ -180,6 +181,8 @@ class RecordFile:
         size = 0
         try:
             execute("BEGIN")
+            if self._format < FORMAT:  # with the first record that an older release could not read
+                execute(f"PRAGMA user_version = {FORMAT}")
             for start in range(0, len(removed), _ROWS_PER_STATEMENT):
                 numbers = removed[start : start + _ROWS_PER_STATEMENT]
                 for table in ("records", "parts"):
@@ -203,7 +206,7 @@ class RecordFile:
             with contextlib.suppress(sqlite3.Error):  # SQLite may have done so itself
                 execute("ROLLBACK")
             raise
-        self.seal = seal
+        self.seal, self._format = seal, FORMAT
 
     def commit_to_log(self, added: Callable[[], Iterable[tuple[int, Record]]], removed: Sequence[int]) -> None:
         """`commit`, for a file with a write-ahead log, making the most of a disk that is nearly full."""
@@ -245,7 +248,7 @@ class RecordFile:
                 )
             if version < 1 or {sql for (sql,) in execute("SELECT sql FROM sqlite_master")} != {None, *_TABLES}:
                 raise Damaged("its tables are not those of any format")
-            self.seal = Seal(*_SEAL.unpack(_verified(0, 0, *self._row(0))))
+            self.seal, self._format = Seal(*_SEAL.unpack(_verified(0, 0, *self._row(0)))), version
         except BaseException:
             self.close()
             raise

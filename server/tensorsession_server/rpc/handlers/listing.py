@@ -169,6 +169,8 @@ def _why_no_room(staging: StagingMap) -> str:
 
 
 def _why_no_item(staging: StagingMap, wait: census.Wait) -> str:
+    if wait.key in staging.ready:
+        return f"it waits for a newer version of item {wait.key}"
     if wait.key in staging.incomplete:
         return f"item {wait.key} lacks some of its fields"
     if wait.key in staging.claimed:

@@ -112,12 +112,21 @@ async def _claim_many(staging: StagingMap, request: pb.MapPopManyRequest | pb.Ma
     return await staging.claim(request.min_count or request.count, request.count, seconds(request))
 
 
+def _check_may_replace(items: list[Item], *, in_parts: bool = False) -> None:
+    if in_parts:
+        raise InvalidArgument("replace swaps a whole item, so it cannot be put in parts; give all its fields at once")
+    if any(item.key is None for item in items):
+        raise InvalidArgument("replace needs the key of each item; the server cannot choose it")
+
+
 @handles(pb.MapPutRequest)
 async def put(call: Call, request: pb.MapPutRequest, response: pb.MapPutResponse) -> None:
     ref = request.map
     _containers(call, ref)  # the session first, for its handles; the map last, so that a bad item makes none
     item, timeout = decode_item(call, request.item, request.all_fields), seconds(request)
-    await open_ref(call, ref).put([item], timeout)
+    if request.replace:
+        _check_may_replace([item], in_parts=bool(request.all_fields))
+    await open_ref(call, ref).put([item], timeout, replace=request.replace)
     response.key = item.key
 
 
@@ -127,9 +136,11 @@ async def put_many(call: Call, request: pb.MapPutManyRequest, response: pb.MapPu
     items, timeout = [decode_item(call, item) for item in request.items], seconds(request)
     if request.HasField("stack"):
         items += decode_stack(call, request.stack)
+    if request.replace:
+        _check_may_replace(items)
     staging = open_ref(call, request.map)
     if items:
-        await staging.put(items, timeout)
+        await staging.put(items, timeout, replace=request.replace)
     response.keys.extend([item.key for item in items])
 
 
@@ -137,7 +148,9 @@ async def put_many(call: Call, request: pb.MapPutManyRequest, response: pb.MapPu
 async def peek(call: Call, request: pb.MapPeekRequest, response: pb.MapPeekResponse) -> None:
     if not request.HasField("key"):
         raise InvalidArgument("a peek needs a key")
-    encode_item(call, await open_ref(call, request.map).peek(request.key, seconds(request)), response.item)
+    item = await open_ref(call, request.map).peek(request.key, seconds(request), request.newer_than)
+    encode_item(call, item, response.item)
+    response.version = item.version
 
 
 @handles(pb.MapPopRequest)
