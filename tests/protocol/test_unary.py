@@ -7,7 +7,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from support.graphs import const, node, shape
-from support.raw import CALLS, PATIENCE, ints, item, status_of, tensor
+from support.proxy import Proxy
+from support.raw import CALLS, PATIENCE, Raw, ints, item, status_of, tensor
 from tensorsession._dtypes import BFLOAT16
 from tensorsession._wire.methods import SERVICE
 
@@ -220,6 +221,21 @@ def test_a_cancelled_unary_pop_takes_nothing(raw, wait_until):
     wait_until(lambda: raw.GetStats().waiters == 0)
     raw.MapPut(map=JOBS, item=item(ints(1)))
     assert raw.MapStats(map=JOBS).stats.size == 1
+
+
+def test_a_client_that_leaves_during_its_reply_is_no_fault_in_the_log(start_server, wait_until):
+    server = start_server()
+    with Raw(server.target) as raw, Proxy(server.target) as proxy, Raw(proxy.target) as leaver:
+        raw.MapPut(map=JOBS, item=item(tensor("UINT8", 2**25)))
+        leaver.GetStats()
+        proxy.swallow_replies = True  # so that flow control stops the reply half way
+        pop = leaver.start("MapPop", map=JOBS, max_reply_bytes=2**26)
+        wait_until(lambda: raw.MapStats(map=JOBS).stats.total_popped)
+        proxy.cut()
+        assert pop.exception(PATIENCE).code() == grpc.StatusCode.UNAVAILABLE
+    server.process.terminate()
+    server.process.wait()
+    assert "ERROR" not in server.log()
 
 
 @pytest.mark.parametrize(

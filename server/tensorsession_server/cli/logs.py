@@ -7,6 +7,8 @@ import logging
 from datetime import datetime, timezone
 from typing import Any
 
+import grpc
+
 _STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
@@ -32,10 +34,16 @@ class _Text(logging.Formatter):
         return " ".join([_time(record), record.levelname, record.message, *fields])
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a client leaves while its reply or its error is being sent, which is no fault."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
 def start_logging(log_format: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
     number: int = getattr(logging, level.upper())
     logging.basicConfig(level=max(number, logging.WARNING), handlers=[handler], force=True)  # for libraries
     logging.getLogger("tensorsession_server").setLevel(number)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     logging.captureWarnings(True)
