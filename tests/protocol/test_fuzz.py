@@ -282,7 +282,7 @@ def test_lane_frames(raw, rng):
             kind, length = rng.choice([0, 1, 1, 1, 2, 2, 3]), rng.choice([0, 0, 50, 100, 101, 2**21, 2**32 - 1])
             frames.append(lane.HEADER.pack(kind, length, rng.choice([7, 7, 8])) + bytes(min(length, 200)))
         with RawLane(raw) as door:
-            descriptor = memory.write_file([memoryview(bytes(size))])
+            descriptor = memory.write_file(size, [memoryview(bytes(size))])
             with contextlib.suppress(ConnectionError):  # the server has hung up, as it may
                 for frame in frames:
                     data = mangled(rng, frame) if rng.random() < 0.1 else frame

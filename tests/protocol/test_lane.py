@@ -14,6 +14,7 @@ import pytest
 import tensorsession as ts
 from support.raw import RawLane, item, tensor
 from tensorsession._wire import lane, memory
+from tensorsession._wire.transfer import copy_to_file
 
 pytestmark = pytest.mark.skipif(not memory.HAS_FILES, reason="the lane needs Linux's memory files")
 
@@ -145,3 +146,11 @@ def test_more_large_tensors_can_be_held_than_the_server_has_descriptors(start_se
         with ts.connect(server.target, session_id=session.id, transport="local") as latecomer:
             for number, handle in enumerate(handles):
                 assert (latecomer.get(handle) == number).all()
+
+
+@pytest.mark.parametrize("size", [memory.FILE_BYTES, memory.FILE_BYTES + 1, 19 * 2**20 + 4097])
+def test_a_file_holds_every_byte_wherever_its_huge_pages_end(size):
+    pairs = np.random.default_rng(size).integers(1, 256, (size, 2), np.uint8)
+    for array in (pairs[:, 0], pairs[:, 1].copy()):
+        mapped = memory.map_file(copy_to_file(array), size, writable=True)
+        assert np.array_equal(mapped, array)

@@ -14,8 +14,10 @@ from tensorsession import errors
 from tensorsession._dtypes import Array
 from tensorsession._transport.link import Answer, Deliver, Inbox, Link, LinkBroken, cancellation, hello
 from tensorsession._wire import memory
-from tensorsession._wire.methods import DRAINING, ERROR_DOMAIN, SERVICE, Method, as_chunk, chunk_messages, envelope
+from tensorsession._wire.methods import DRAINING, ERROR_DOMAIN, SERVICE, Method, as_chunk, envelope
+from tensorsession._wire.pacing import Pacer
 from tensorsession._wire.transfer import Outbox
+from tensorsession.v1.stream_pb2 import Pace, StreamRequest
 
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
@@ -45,13 +47,13 @@ def broken_by(failure: Any) -> LinkBroken:
 
 class StreamLink(Link):
     transport = "stream"
-    moved_bytes = 0
 
     def __init__(self, channel: grpc.Channel, metadata: Metadata, client: str, deliver: Deliver) -> None:
         self._channel = channel
         self._inbox = Inbox(self, deliver)
         self._outbox: Outbox[bytes] = Outbox()
-        self._queueing = threading.RLock()
+        self._pacer = Pacer(self._outbox, StreamRequest)
+        self._queueing = threading.RLock()  # guards both
         self._closed = False
         self._outbox.add_message(hello(client))
         memory.keep_chunk_buffers()
@@ -59,11 +61,15 @@ class StreamLink(Link):
         while not self.epoch:
             StreamLink.receive(self)
 
+    @property
+    def moved_bytes(self) -> int:
+        return self._pacer.sent_bytes + self._pacer.read_bytes
+
     def send(self, call: int, method: Method, body: bytes, payloads: Sequence[Array], *, may_block: bool) -> None:
         self.send_message([envelope(call, method, body, payloads)], may_block=may_block)
         if payloads:
             with self._queueing:
-                self._outbox.add_transfer(call, chunk_messages(call, payloads))
+                self._outbox.add_transfer(call, self._pacer.chunks(call, payloads))
             self._wake()
 
     def send_message(self, parts: list[bytes | memoryview], *, may_block: bool) -> None:
@@ -84,12 +90,19 @@ class StreamLink(Link):
             self._outbox.add_message(cancellation(call))
         self._wake()
 
+    def follow(self, pace: Pace) -> None:
+        with self._queueing:
+            self._pacer.on = self._inbox.paced = pace.on
+            self._pacer.confirm(pace.read_bytes)
+            self._pacer.note_read(0)
+        self._wake()
+
     def receive(self) -> bool:
         try:
             if self._closed:
                 raise StopIteration
             message = self._next_message()
-            self.moved_bytes += len(message)
+            self._note_read(len(message))
             chunk = as_chunk(message)
             if chunk is None:
                 self._inbox.on_message(message)
@@ -114,9 +127,13 @@ class StreamLink(Link):
 
     def _next_request(self) -> bytes | None:
         with self._queueing:
-            message = self._outbox.pop()
-        self.moved_bytes += len(message or b"")
-        return message
+            return self._pacer.pop()
+
+    def _note_read(self, size: int) -> None:
+        with self._queueing:
+            self._pacer.note_read(size)
+        if self._pacer.on:
+            self._wake()
 
     # The rest is the stream itself, by grpcio's public calls.
 

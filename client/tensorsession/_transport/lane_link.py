@@ -15,19 +15,18 @@ from tensorsession._transport.link import Deliver, Inbox, Link, LinkBroken, canc
 from tensorsession._wire import lane, memory
 from tensorsession._wire.lane import Frame, Offer
 from tensorsession._wire.methods import MAX_MESSAGE_BYTES, Method, envelope
-from tensorsession._wire.transfer import Outbox, slabs
+from tensorsession._wire.transfer import Outbox, copy_to_file
 
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _NO_WAIT = _NO_SIGNAL | int(socket.MSG_DONTWAIT)
 _COPIED_BYTES = 16 * 1024  # less is quicker to copy than to send in parts
-_SLAB_BYTES = 16 * 1024**2
 
 
 def _file_for(payload: Array) -> int | None:
     if payload.nbytes < memory.FILE_BYTES:
         return None
     descriptor = memory.file_of(payload)
-    return memory.write_file(slabs(payload, _SLAB_BYTES)) if descriptor is None else descriptor
+    return copy_to_file(payload) if descriptor is None else descriptor
 
 
 class LaneLink(Link):

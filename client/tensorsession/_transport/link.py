@@ -65,6 +65,9 @@ class Link(ABC):
     def close(self) -> None:
         """Safe from any thread, and twice."""
 
+    def follow(self, pace: pb.Pace) -> None:  # noqa: B027
+        """Only a stream is paced."""
+
     def disown(self) -> None:  # noqa: B027
         """In a forked child: lets go, without disturbing the parent's use."""
 
@@ -74,7 +77,7 @@ inherited_links: list[Link] = []
 
 
 def hello(client: str) -> bytes:
-    return pb.StreamRequest(id=HELLO_CALL, hello=pb.Hello(client=client)).SerializeToString()
+    return pb.StreamRequest(id=HELLO_CALL, hello=pb.Hello(client=client, follows_pace=True)).SerializeToString()
 
 
 def cancellation(call: int) -> bytes:
@@ -106,12 +109,14 @@ class Inbox(Receiver):
                 self._link.epoch = reply.get_server_info.epoch
         elif body == "chunk":
             self.on_chunk_data(call, reply.chunk)
+        elif body == "pace":
+            self._link.follow(reply.pace)
         elif body == "error":
             self._fail(call, errors._from_status(reply.error.code, reply.error.message, reply.error.reason))
 
     def chunk_space(self, call: int, length: int) -> memoryview | None:
         try:
-            return self._arriving[call][1].space(length) if call in self._arriving else None
+            return self._arriving[call][1].space(length, self.paced) if call in self._arriving else None
         except MemoryError as error:
             self._fail(call, errors.ResourceExhausted(f"this process has no memory for the reply: {error}"))
             return None

@@ -107,7 +107,7 @@ def payload_frames(call: int, payloads: Sequence[Array], file_of: Callable[[Arra
     for payload in payloads:
         try:
             descriptor = file_of(payload)
-        except OSError:  # out of descriptors or of shared memory
+        except (OSError, MemoryError):  # out of descriptors or of shared memory
             descriptor = None
         if descriptor is not None:
             yield Frame([HEADER.pack(FILE, 0, call)], _Descriptor(descriptor))

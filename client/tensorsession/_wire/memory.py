@@ -27,10 +27,13 @@ if sys.platform == "linux":
 HAS_FILES = sys.platform == "linux" and hasattr(os, "memfd_create")
 # Below this, copying through the socket is quicker than filling and mapping new pages.
 FILE_BYTES = 4 * 1024**2
+HUGE_PAGE_BYTES = 2 * 1024**2
+_WORTH_A_THREAD_BYTES = 16 * 1024**2
 # Giving this much back to the system takes milliseconds, so a thread does it.
 _SLOW_TO_FREE_BYTES = 32 * 1024**2
 _MAX_FILE_MAPPINGS = 30_000  # Linux allows a process 65,530 mappings by default
 _MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25  # from Linux 6.1
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -49,6 +52,20 @@ def _map(address: int | None, size: int, protection: int, flags: int, descriptor
     if mapped == ctypes.c_void_p(-1).value:
         raise MemoryError(f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
     return mapped
+
+
+def _map_aligned(size: int, protection: int, descriptor: int) -> int:
+    """Maps a file privately, at the start of a huge page, so that each of its own takes one entry of the page table."""
+    length = size + -size % mmap.PAGESIZE
+    room = _map(None, length + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    before = -room % HUGE_PAGE_BYTES
+    _libc.munmap(room, before)
+    _libc.munmap(room + before + length, HUGE_PAGE_BYTES - before)
+    try:
+        return _map(room + before, size, protection, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor)
+    except MemoryError:
+        _libc.munmap(room + before, length)
+        raise
 
 
 def _free(address: int, size: int, descriptor: int) -> None:
@@ -103,9 +120,17 @@ def allocate(size: int) -> Array:
     if size < _SLOW_TO_FREE_BYTES:
         return np.empty(size, np.uint8)
     address = _map(None, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
-    return np.asarray(Mapping(address, size, writable=True))
+    array = np.asarray(Mapping(address, size, writable=True))
+    use_huge_pages(array, True)
+    return array
+
+
+def use_huge_pages(allocated: Array, wanted: bool) -> None:
+    """They fill faster, but the first write to each can stall its thread for milliseconds."""
+    if isinstance(allocated.base, Mapping) and hasattr(mmap, "MADV_HUGEPAGE"):
+        _libc.madvise(
+            allocated.base.address, allocated.base.size, mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE
+        )
 
 
 def _new_file() -> int:
@@ -120,11 +145,16 @@ def _may_keep_descriptor() -> bool:
     return len(_descriptors) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
 
-def write_file(pieces: Iterable[memoryview]) -> int:
-    """A new sealed file. The caller closes the descriptor."""
+def write_file(size: int, pieces: Iterable[memoryview]) -> int:
+    """A new sealed file of `size` bytes. The caller closes the descriptor."""
     descriptor = _new_file()
     try:
+        os.ftruncate(descriptor, size)
+        progress, ready, written = _give_huge_pages(descriptor, size), 0, 0
         for piece in pieces:
+            written += len(piece)
+            while ready < written:
+                ready = progress.get()
             while piece:
                 piece = piece[os.write(descriptor, piece) :]
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _seals())
@@ -132,6 +162,34 @@ def write_file(pieces: Iterable[memoryview]) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def _give_huge_pages(descriptor: int, size: int) -> queue.SimpleQueue[int]:
+    """Starts on a new file's pages, and tells how far it may be written. Huge ones halve the cost of its whole life.
+
+    Few hosts give memory files huge pages by themselves, but any recent one makes them on request, if it has some.
+    """
+    progress: queue.SimpleQueue[int] = queue.SimpleQueue()
+    starts = range(0, size - HUGE_PAGE_BYTES + 1, HUGE_PAGE_BYTES)
+    for start in starts:
+        os.pwrite(descriptor, b"\0", start)  # a huge page is made only around a small one
+    mapping = Mapping(_map_aligned(size, mmap.PROT_READ, descriptor), size, writable=False)
+
+    def work() -> None:
+        try:
+            for start in starts:
+                if _libc.madvise(mapping.address + start, HUGE_PAGE_BYTES, _MADV_COLLAPSE):
+                    break
+                progress.put(start + HUGE_PAGE_BYTES)
+        finally:
+            progress.put(sys.maxsize)
+
+    if size >= _WORTH_A_THREAD_BYTES:
+        with contextlib.suppress(RuntimeError):  # the interpreter is ending, or has no room for a thread
+            threading.Thread(target=work, name="tensorsession-pages", daemon=True).start()
+            return progress
+    work()
+    return progress
 
 
 def allocate_shared(size: int) -> Array:
@@ -202,7 +260,7 @@ def map_file(descriptor: int, size: int, *, writable: bool) -> Array:
         status = os.fstat(descriptor)
         if not sealed or status.st_size != size or size < FILE_BYTES or status.st_dev != _memory_file_device():
             raise OSError
-        address = _map(None, size, _READ_WRITE if writable else mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor)
+        address = _map_aligned(size, _READ_WRITE if writable else mmap.PROT_READ, descriptor)
     except (OSError, MemoryError):
         os.close(descriptor)
         raise InvalidArgument(f"a payload's file must be a sealed memory file of {size} bytes") from None

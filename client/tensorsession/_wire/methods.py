@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tensorsession._codec import read_varint, varint
 from tensorsession._dtypes import Array
-from tensorsession._wire.transfer import slabs
 from tensorsession.v1 import stream_pb2
 
 SERVICE = "tensorsession.v1.SessionService"
@@ -19,7 +18,6 @@ ERROR_DOMAIN = "tensorsession"
 DRAINING = "SERVER_DRAINING"
 # The largest message that protobuf can hold, less room for its envelope.
 MAX_MESSAGE_BYTES = 2**31 - 2**20
-CHUNK_BYTES = 512 * 1024  # smaller ones move more slowly, and larger ones keep small calls waiting longer
 
 
 def field_tag(number: int) -> bytes:
@@ -51,7 +49,7 @@ def _methods() -> dict[str, Method]:
     response: Any
     for response in stream_pb2.StreamResponse.DESCRIPTOR.oneofs_by_name["body"].fields:
         request = stream_pb2.StreamRequest.DESCRIPTOR.fields_by_name.get(response.name)
-        if request is not None and request.message_type is not None:
+        if request is not None and request.message_type not in (None, response.message_type):
             methods[request.name] = Method(
                 request.message_type.name.removesuffix("Request"),
                 field_tag(request.number),
@@ -75,16 +73,13 @@ def envelope(call: int, method: Method, body: bytes, payloads: Sequence[Array] |
     return b"".join((_ID_TAG, varint(call), sizes, method.tag, varint(len(body)), body))
 
 
-def chunk_messages(call: int, payloads: Sequence[Array]) -> Iterator[bytes]:
+def chunk_message(call: int, data: memoryview) -> bytes:
     """Built by hand, as protobuf would copy the data twice more."""
-    start = _ID_TAG + varint(call) + _CHUNK_TAG
-    for payload in payloads:
-        for slab in slabs(payload, CHUNK_BYTES):
-            yield b"".join((start, varint(len(slab)), slab))
+    return b"".join((_ID_TAG, varint(call), _CHUNK_TAG, varint(len(data)), data))
 
 
 def as_chunk(message: bytes) -> tuple[int, memoryview] | None:
-    """The call and data of a message that is laid out as by `chunk_messages`. Any other is left to protobuf."""
+    """The call and data of a message that is laid out as by `chunk_message`. Any other is left to protobuf."""
     if len(message) < 1024 or message[:1] != _ID_TAG:
         return None
     try:

@@ -30,6 +30,11 @@ def slabs(array: Array, size: int) -> Iterator[memoryview]:
             yield from slabs(row, size)
 
 
+def copy_to_file(array: Array) -> int:
+    """The descriptor of a new sealed file, which the caller closes."""
+    return memory.write_file(array.nbytes, slabs(array, memory.HUGE_PAGE_BYTES))
+
+
 class Outbox(Generic[Piece]):
     """Decides what goes next: messages before payloads, so that small calls pass large ones, and payloads in turn."""
 
@@ -94,18 +99,22 @@ class Arrival:
         self._sizes = sizes
         self._filling: Array | None = None
         self._filled = 0
+        self._paced = False
 
     @property
     def complete(self) -> bool:
         return len(self.payloads) == len(self._sizes)
 
-    def space(self, length: int) -> memoryview:
+    def space(self, length: int, paced: bool) -> memoryview:
         """Where the next `length` bytes go. Call `advance` when they are there."""
         size = self._sizes[len(self.payloads)]
         if self._filled + length > size:
             raise InvalidArgument(f"a chunk runs past the end of payload {len(self.payloads)}, which has {size} bytes")
         if self._filling is None:
-            self._filling = memory.allocate(size)
+            self._filling, self._paced = memory.allocate(size), False
+        if paced != self._paced:
+            self._paced = paced
+            memory.use_huge_pages(self._filling, not paced)
         return self._filling.data[self._filled : self._filled + length]
 
     def advance(self, length: int) -> None:
@@ -122,6 +131,8 @@ class Arrival:
 
 class Receiver(ABC):
     """Either end of a stream or lane, as what arrives sees it."""
+
+    paced = False  # whether small calls are waiting on each chunk, which must then be quick to store
 
     @abstractmethod
     def on_message(self, message: bytes | memoryview) -> None: ...

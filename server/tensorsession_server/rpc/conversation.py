@@ -36,7 +36,10 @@ class _Arriving(NamedTuple):
 
 
 class Conversation(Receiver, Generic[Piece]):
-    """`pieces` cuts a reply's payloads up for the door, `wake` tells it to write, and `hang_up` to end."""
+    """`pieces` cuts a reply's payloads up for the door, `wake` tells it to write, and `hang_up` to end.
+
+    A door that paces its transfers gives `on_pace`, for the client's reports.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,12 @@ class Conversation(Receiver, Generic[Piece]):
         hang_up: Callable[[], None],
         *,
         maps_files: bool = False,
+        on_pace: Callable[[int], None] | None = None,
     ) -> None:
         self.outbox: Outbox[Piece] = Outbox()
+        self.follows_pace = False
+        self.small_calls = 0  # answered at once, with no payloads either way
+        self._on_pace = on_pace
         self._tenant = tenant
         self._pieces = pieces
         self._wake = wake
@@ -62,6 +69,10 @@ class Conversation(Receiver, Generic[Piece]):
     def idle(self) -> bool:
         return not (self._running or self.outbox)
 
+    @property
+    def transferring(self) -> bool:
+        return bool(self._arriving or self.outbox.transfers)
+
     def on_message(self, data: bytes | memoryview) -> None:
         """Raises InvalidArgument if the message is so wrong that the stream cannot go on."""
         if self._peer.ended:
@@ -71,6 +82,7 @@ class Conversation(Receiver, Generic[Piece]):
             if isinstance(reply, Error):
                 self._reply(call, None, reply)
             else:
+                self.small_calls += 1
                 self.outbox.add_message(reply)
                 self._wake()
             return
@@ -91,8 +103,12 @@ class Conversation(Receiver, Generic[Piece]):
             self.on_chunk_data(call, message.chunk)
         elif body == "cancel":
             self._cancel(call)
+        elif body == "pace":
+            if self._on_pace is not None:
+                self._on_pace(message.pace.read_bytes)
         elif body == "hello":
             self._hello(message.hello.client)
+            self.follows_pace = message.hello.follows_pace
             self._begin(call, _SERVER_INFO, _SERVER_INFO.request(), ())
         else:
             self._reply(call, None, Unimplemented("the message has no body that this server knows; upgrade the server"))
@@ -100,7 +116,7 @@ class Conversation(Receiver, Generic[Piece]):
     def chunk_space(self, call: int, length: int) -> memoryview | None:
         arriving = self._arriving.get(call)
         try:
-            return None if arriving is None else arriving.arrival.space(length)
+            return None if arriving is None else arriving.arrival.space(length, self.paced)
         except (Error, MemoryError) as error:
             self._refuse(call, error)
             return None
@@ -183,6 +199,7 @@ class Conversation(Receiver, Generic[Piece]):
     def _begin(self, call: int, method: Method, request: Any, payloads: Sequence[Array]) -> None:
         started = dispatch.begin(method, request, Call(self._tenant, self._peer, payloads))
         if not isinstance(started, Running):
+            self.small_calls += not (payloads or (isinstance(started, Reply) and started.payloads))
             self._reply(call, method, started)
             return
         self._running[call] = started

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from tensorsession._wire.methods import METHODS_BY_FIELD, SERVICE, Method, as_chunk, chunk_messages
+from tensorsession._wire.methods import METHODS_BY_FIELD, SERVICE, Method, as_chunk
+from tensorsession._wire.pacing import Pacer
 from tensorsession.errors import Aborted, Error, InvalidArgument, Unavailable
+from tensorsession.v1.stream_pb2 import StreamResponse
 from tensorsession_server.rpc import dispatch
 from tensorsession_server.rpc.call import Call
 from tensorsession_server.rpc.conversation import MAX_UNREAD_BYTES, Conversation
@@ -21,6 +25,8 @@ from tensorsession_server.sessions.tenant import Tenant
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 _SMALL_REPLY_BYTES = 16 * 1024
+# A transfer is paced while this many small calls, on any stream, have come since it began and within this time.
+_CROWD_CALLS, _CROWD_SECONDS = 3, 0.1
 
 
 class GrpcDoors:
@@ -30,6 +36,7 @@ class GrpcDoors:
         self.conversations: set[Conversation[bytes]] = set()
         self._admit = admit
         self._epoch = epoch
+        self._small_calls = deque([0.0] * _CROWD_CALLS, _CROWD_CALLS)  # when the latest came
 
     def add_to(self, server: grpc.aio.Server) -> None:
         ours = {method.name: self._unary(method) for method in METHODS_BY_FIELD.values()}
@@ -65,16 +72,25 @@ class GrpcDoors:
 
     async def _stream(self, _: object, context: Context) -> None:
         try:
-            await _Stream(self._admit(context), context).converse(self.conversations)
+            await _Stream(self._admit(context), context, self._small_calls).converse(self.conversations)
         except Error as error:
             await abort(context, error, self._epoch)
 
 
 class _Stream:
-    def __init__(self, tenant: Tenant, context: Context) -> None:
+    def __init__(self, tenant: Tenant, context: Context, small_calls: deque[float]) -> None:
         self._context = context
-        self._conversation = Conversation(tenant, chunk_messages, self._on_reply, self._hang_up)
+        self._small_calls = small_calls
+        self._conversation: Conversation[bytes] = Conversation(
+            tenant,
+            lambda call, payloads: self._pacer.chunks(call, payloads),
+            self._on_reply,
+            self._hang_up,
+            on_pace=lambda read_bytes: self._pacer.confirm(read_bytes),
+        )
         self._outbox = self._conversation.outbox
+        self._pacer = Pacer(self._outbox, StreamResponse)
+        self._transferring_since = 0.0
         self._wake, self._drained = asyncio.Event(), asyncio.Event()
         self._writing = asyncio.Lock()  # gRPC allows one write at a time
         self._in_read = self._ended = False
@@ -85,7 +101,8 @@ class _Stream:
         registry.add(self._conversation)
         try:
             while not self._ended:
-                if self._outbox:
+                self._set_pace()
+                if self._pacer.ready:
                     await self._write_one()
                     continue
                 self._drained.set()
@@ -105,26 +122,41 @@ class _Stream:
                 reader.exception()
 
     async def _read(self) -> None:
-        outbox = self._outbox
+        outbox, conversation = self._outbox, self._conversation
         while isinstance(message := await self._context.read(), bytes):
             self._in_read = True
+            self._pacer.note_read(len(message))
             if (chunk := as_chunk(message)) is None:
-                self._conversation.on_message(message)
+                small_calls, now = conversation.small_calls, time.monotonic()
+                if not conversation.transferring:
+                    self._transferring_since = now
+                conversation.on_message(message)
+                if conversation.small_calls > small_calls:
+                    self._small_calls.append(now)
             else:
-                self._conversation.on_chunk_data(*chunk)
+                conversation.on_chunk_data(*chunk)
+                self._set_pace()
             self._in_read = False
             del message, chunk  # or an idle stream would keep them
             if len(outbox.messages) == 1 and outbox.message_bytes < _SMALL_REPLY_BYTES and not self._writing.locked():
                 await self._write_one()  # here, which spares a small call a turn of the loop
-            if outbox:
+            if self._pacer.ready:
                 self._wake.set()
             while outbox.message_bytes > MAX_UNREAD_BYTES:
                 self._drained.clear()
                 await self._drained.wait()
+        conversation.follows_pace = False  # it can report no more
+
+    def _set_pace(self) -> None:
+        conversation, since = self._conversation, max(self._transferring_since, time.monotonic() - _CROWD_SECONDS)
+        on = conversation.follows_pace and conversation.transferring and self._small_calls[0] > since
+        if on != self._pacer.on:
+            self._pacer.on = conversation.paced = on
+            self._pacer.report()
 
     async def _write_one(self) -> None:
         async with self._writing:
-            if (piece := self._outbox.pop()) is not None:
+            if (piece := self._pacer.pop()) is not None:
                 await self._context.write(piece)
 
     def _on_reply(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorsession._dtypes import Array
 from tensorsession._wire import memory
-from tensorsession._wire.transfer import slabs
+from tensorsession._wire.transfer import copy_to_file
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import session_pb2 as pb
 from tensorsession_server.kernels import work
@@ -41,7 +41,7 @@ async def _moved_to_file(session: Session, handle: str, tensor: Array) -> Array:
 
     def copy() -> Array:
         work.reserve(tensor.shape, tensor.dtype)
-        file = memory.write_file(slabs(tensor, memory.FILE_BYTES))
+        file = copy_to_file(tensor)
         return memory.map_file(file, tensor.nbytes, writable=False).view(tensor.dtype).reshape(tensor.shape)
 
     with contextlib.suppress(Error, OSError):  # with no room for the copy, it goes through the socket
