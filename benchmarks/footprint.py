@@ -82,10 +82,15 @@ def fill(session: ts.Session, count: int, size: int) -> None:
 
 def cleared(peer: Ours, session: ts.Session) -> str:
     before, began = resident(peer), time.perf_counter()
-    session.map_clear(shared_name="items")
-    took = time.perf_counter() - began
+    clearing, times = session.submit(session.map_clear, shared_name="items"), [began]
+    while not clearing.done():
+        session.stats()
+        times.append(time.perf_counter())
+    clearing.result()
+    took, longest = time.perf_counter() - began, max(np.diff(times), default=0)
     time.sleep(2)
-    return f"{before}, then {resident(peer)} two seconds after; the clear took {took:.2f} s"
+    memory = f"{before}, then {resident(peer)} two seconds after"
+    return f"{memory}; the clear took {took:.2f} s, and held up other calls for {longest:.2f} s at most"
 
 
 def scale() -> Rows:

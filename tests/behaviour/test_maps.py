@@ -140,3 +140,19 @@ def test_graph_ops_and_calls_act_on_the_same_map(session):
     assert staging.peek(2) == (2, (8, 1.5))
     session.run([], targets=[ts.ops.raw("MapClear", attrs=attrs)])
     assert staging.size() == 0
+
+
+def test_a_large_clear_has_freed_everything_when_it_returns(session):
+    staging = session.staging_map()
+    staging.put_many([(None, np.zeros(1))] * 5500)
+    assert (staging.clear().dropped_items, session.stats().held_bytes) == (5500, 0)
+
+
+def test_a_large_clear_that_is_cancelled_leaves_nothing_on_the_ledger(session, wait_until):
+    staging = session.staging_map()
+    staging.put_many([(None, np.zeros(1))] * 30_000)
+    clearing = session.submit(staging.clear)
+    wait_until(lambda: not staging.size())
+    clearing.cancel()
+    staging.put(0, np.zeros(2))
+    wait_until(lambda: session.stats().held_bytes == 16)

@@ -148,7 +148,7 @@ def _register(prefix: str, ordered: bool) -> None:
         capacity: int = 0, memory_limit: int = 0, container: str = "", shared_name: str = "",
     ) -> None:
         staging = find(context, container, shared_name or node_name, capacity, memory_limit)
-        staging.clear()
+        staging.clear().free()
         await _once_committed(staging, None)
     # fmt: on
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import heapq
 import time
 
@@ -10,6 +12,30 @@ from tensorsession_server.state.map_items import Item, tensors_of
 
 # Keys that the server chooses stay below this, whatever keys clients use.
 _CHOSEN_KEYS_END = 2**62
+_ITEMS_FREED_PER_TURN = 1000
+
+
+class Removed:
+    """Items that have left their map, and are on the ledger until they are freed."""
+
+    def __init__(self, items: list[Item], nbytes: int, account: Account) -> None:
+        self.count = len(items)
+        self.nbytes = nbytes
+        self._items = items
+        self._account = account
+
+    def free(self) -> None:
+        self._account.release_all(tensors_of(self._items))
+        self._items = []
+
+    async def free_in_turns(self) -> None:
+        """Lets other calls run meanwhile. It is too late to cancel: the items have gone."""
+        while len(self._items) > _ITEMS_FREED_PER_TURN:
+            self._account.release_all(tensors_of(self._items[-_ITEMS_FREED_PER_TURN:]))
+            del self._items[-_ITEMS_FREED_PER_TURN:]
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(0)
+        self.free()
 
 
 class MapContents:
@@ -110,10 +136,9 @@ class MapContents:
         self.nbytes -= item.nbytes
         self.account.release_all(item.fields.values())
 
-    def _drop_all(self) -> tuple[int, int]:
+    def _remove_all(self) -> Removed:
         items = [*self.ready.values(), *self.incomplete.values(), *self.claimed.values()]
-        dropped = len(items), self.nbytes
-        self.account.release_all(tensors_of(items))
+        removed = Removed(items, self.nbytes, self.account)
         self.ready, self.incomplete, self.claimed, self._by_rank, self._ranks = {}, {}, {}, {}, []
         self.nbytes = 0
-        return dropped
+        return removed

@@ -21,7 +21,7 @@ from tensorsession.errors import (
     ResourceExhausted,
 )
 from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.map_contents import MapContents
+from tensorsession_server.state.map_contents import MapContents, Removed
 from tensorsession_server.state.map_images import MapJournal
 from tensorsession_server.state.map_items import Item, tensors_of
 from tensorsession_server.state.map_puts import Put, check, check_count, check_size, closed_to_puts, has_room
@@ -191,20 +191,20 @@ class StagingMap(MapContents):
             waiter.fail(closed_to_puts(self))
         self.settle()
 
-    def clear(self) -> tuple[int, int]:
-        """Drops every item and reopens the map. Returns the items and bytes dropped."""
+    def clear(self) -> Removed:
+        """Removes every item and reopens the map. The caller frees them."""
         if self.journal is not None:
             self.journal.before_change(self.all_keys())
-        dropped = self._drop_all()
+        removed = self._remove_all()
         self.closed = False
         self._settle()
-        return dropped
+        return removed
 
     def destroy(self) -> None:
         if self.journal is not None:
             self.journal.before_destroy()
         self.deleted = True
-        self._drop_all()
+        self._remove_all().free()
         waiters: list[Waiter[Any, Any]] = [waiter for _, waiter in self.waiting_consumers()]
         waiters += self.waiting_producers()
         for waiter in waiters:

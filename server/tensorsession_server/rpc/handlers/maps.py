@@ -206,17 +206,21 @@ def stats(call: Call, request: pb.MapStatsRequest, response: pb.MapStatsResponse
 
 
 @handles(pb.MapClearRequest)
-def clear(call: Call, request: pb.MapClearRequest, response: pb.MapClearResponse) -> None:
+async def clear(call: Call, request: pb.MapClearRequest, response: pb.MapClearResponse) -> None:
     ref = request.map
     if ref.shared_name:
         maps = find_maps(_containers(call, ref), ref.container, ref.shared_name)
     else:
         maps = list(filter(None, [_owner(call, ref).private_map]))
     response.found = bool(maps)
-    for staging in maps:
-        items, size = staging.clear()
-        response.dropped_items += items
-        response.dropped_bytes += size
+    durable = any(staging.journal for staging in maps)
+    for removed in [staging.clear() for staging in maps]:
+        response.dropped_items += removed.count
+        response.dropped_bytes += removed.nbytes
+        if durable:  # the reply commits with the change only if no wait comes between them
+            removed.free()
+        else:
+            await removed.free_in_turns()
 
 
 @handles(pb.MapCloseRequest)
