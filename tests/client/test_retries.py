@@ -71,6 +71,18 @@ def test_a_put_and_a_pop_are_applied_once(jobs, seen, lose_reply, earlier, size)
     assert (seen.stats().total_put, seen.stats().total_popped) == (earlier + 2, earlier + 1)
 
 
+@pytest.mark.parametrize("earlier", [0, 4], ids=["first", "repeated, and so express"])
+def test_a_retried_replace_does_not_undo_a_later_one(jobs, seen, lose_reply, earlier):
+    for _ in range(earlier):
+        jobs.put(0, 0 * ONE, replace=True)
+
+    def overtaken():
+        return seen.stats().total_put > earlier and seen.put(0, 2 * ONE, replace=True) == 0
+
+    assert lose_reply(lambda: jobs.put(0, ONE, replace=True), overtaken) == 0
+    assert (seen.peek(0)[1].tolist(), seen.stats().total_put) == ([2, 2, 2], earlier + 2)
+
+
 def test_a_stateful_run_is_applied_once(flaky, other, lose_reply):
     variable = node("v", "VarHandleOp", dtype=np.int64, shared_name="counter")
     nodes = graph(

@@ -131,7 +131,7 @@ def test_a_change_that_cannot_be_written_is_undone(stored, session, threads, wai
     staging = session.staging_map(shared_name="work", durable=True)
     staging.put_many({key: np.int32(key) for key in (3, 1, 2)})
     staging.put(7, {"a": np.int32(7)}, fields=["a", "b"])
-    held = session.stats().held_bytes
+    held, version = session.stats().held_bytes, staging.peek_newer(1).version
     consumer = threads.submit(staging.pop, 5)
     wait_until(lambda: staging.stats().waiting_consumers)
 
@@ -142,6 +142,7 @@ def test_a_change_that_cannot_be_written_is_undone(stored, session, threads, wai
     limit_files(stored, NO_PAGE)
     for change in (
         lambda: staging.put(5, np.int32(5)),
+        lambda: staging.put_many({1: np.zeros(3), 7: np.zeros(3)}, replace=True),
         lambda: staging.put(7, {"b": np.int32(7)}, fields=["a", "b"]),
         lambda: do(session, "MapStage", np.int64(6), np.int32([0]), np.int32(6), shared_name="work", dtypes=[INT32]),
         *(staging.pop, take_and_commit, staging.clear, staging.close, staging.delete),
@@ -151,6 +152,7 @@ def test_a_change_that_cannot_be_written_is_undone(stored, session, threads, wai
     assert consumer.exception(30).reason == "DISK_ERROR"  # it never saw the put that was undone
     with ts.connect(stored.target) as visitor:
         assert visitor.staging_map(shared_name="work").peek(1) == (1, 1)
+        assert staging.peek_newer(1).version == version
         limit_files(stored, resource.RLIM_INFINITY)
         assert (staging.stats().size, staging.stats().total_put, session.stats().held_bytes) == (3, 3, held)
         staging.put(4, np.int32(4))
@@ -162,13 +164,14 @@ def test_a_change_that_cannot_be_written_is_undone(stored, session, threads, wai
         assert [key for key, _ in visitor.staging_map(shared_name="work").pop_many(4, timeout=0)] == [3, 1, 2, 4]
 
 
-def test_a_take_does_not_commit_what_an_undone_clear_put_back(stored, session):
+@pytest.mark.parametrize("drop", [ts.StagingMap.clear, lambda staging: staging.put(1, np.int32(2), replace=True)])
+def test_a_take_does_not_commit_what_an_undone_change_put_back(stored, session, drop):
     staging = session.staging_map(shared_name="work", durable=True)
     staging.put(1, np.int32(1))
     with pytest.raises(errors.Aborted), staging.take():
         limit_files(stored, NO_PAGE)
         with pytest.raises(errors.FailedPrecondition):
-            staging.clear()
+            drop(staging)
         limit_files(stored, resource.RLIM_INFINITY)
     assert staging.pop(timeout=0) == (1, 1)
 

@@ -1,8 +1,10 @@
 """What comes back after a restart, and what clients are told."""
 
 import asyncio
+import contextlib
 import json
 import shutil
+import sqlite3
 from pathlib import Path
 
 import grpc
@@ -58,6 +60,22 @@ def test_a_directory_of_format_1_opens_whole(tmp_path):
             every_state.check(session, server.stub(), known)
     finally:
         server.stop()
+
+
+def test_a_journal_of_format_1_takes_versions_and_says_so_to_older_releases(tmp_path):
+    server = StoringServer(shutil.copytree(FORMAT_1 / "state", tmp_path / "state"))
+    try:
+        with ts.connect(server.target) as session:
+            durable = session.staging_map(shared_name="durable")
+            durable.put(5, 1.0, replace=True)
+            version = durable.peek_newer(5, 1, timeout=0).version
+            server.crash()
+            assert told_of_a_crash(session)
+            assert [durable.peek_newer(key).version for key in (3, 5)] == [1, version]
+    finally:
+        server.stop()
+    with contextlib.closing(sqlite3.connect(server.directory / "journal.db")) as journal:
+        assert journal.execute("PRAGMA user_version").fetchone()[0] > 1
 
 
 def test_neither_renewals_nor_a_clean_restart_use_up_the_news_of_a_crash(stored, session):

@@ -162,6 +162,18 @@ def test_an_item_that_cannot_be_written_stays_in_the_map(cli, session, item, fil
     assert (jobs.size(), os.listdir()) == (1, [])
 
 
+def test_put_replaces_and_get_waits_for_a_newer_version(cli):
+    where, version = ("--map", "weights", "--key", 0), 0
+    for value in (1, 2):
+        np.save("in.npy", value)
+        cli("put", "in.npy", *where, "--replace")
+        version = cli("get", "out.npy", *where, "--peek", "--newer-than", version, "--json")["version"]
+        assert np.load("out.npy") == value
+    assert "newer than" in cli("get", "out.npy", *where, "--peek", "--newer-than", version, "--timeout", 0, code=3)
+    assert "needs --peek" in cli("get", "out.npy", *where, "--newer-than", 0, code=2)
+    assert "--key" in cli("put", "in.npy", "--map", "weights", "--replace", code=2)
+
+
 def test_waiting_in_vain_exits_with_3(cli, session):
     assert "timeout" in cli("get", "out.npy", "--map", "jobs", "--timeout", 0, code=3)
     session.staging_map(shared_name="jobs").close()

@@ -63,15 +63,17 @@ def test_each_consumer_is_told_why_it_waits(session, waits):
     parts.put(5, {"x": np.zeros(1)}, fields=["x", "y"])
     short.put(1, np.zeros(1))
     calls = (typo.pop,), (jammed.put, 0, np.zeros(1)), (jammed.pop, 0), (parts.peek, 5), (short.pop_many, 2)
+    calls += ((short.peek_newer, 1, short.peek_newer(1).version),)
     for count, call in enumerate(calls, start=1):
         session.submit(*call)
         waits(count)
-    assert [wait.cause for wait in waits(5)] == [
+    assert [wait.cause for wait in waits(6)] == [
         "nothing has ever been put in this map; check its name, and that a producer is running",
         "the map has no room, at 2 of 2 items; nothing has ever been popped from it",
         "there is no item 0, and it cannot come while other items fill the map",
         "item 5 lacks some of its fields",
         "it wants 2 items, and the map has 1",
+        "it waits for a newer version of item 1",
     ]
 
 

@@ -13,9 +13,9 @@ class StoringServer:
         self._channels = []
         self.start(*flags)
 
-    def start(self, *flags):
+    def start(self, *flags, env=None):
         flags = "--state-dir", self.directory, "--snapshot-interval", "0", *flags
-        self.running = RunningServer(*flags, listen=self.target)
+        self.running = RunningServer(*flags, listen=self.target, env=env)
         self.target = self.running.target
 
     def kill(self):

@@ -398,8 +398,8 @@ class SessionServiceServicer(object):
 
     def MapPut(self, request, context):
         """Stages an item, waiting while the map is full. A wait that times out, with DEADLINE_EXCEEDED, changes nothing,
-        here and below. ALREADY_EXISTS: the key is there. RESOURCE_EXHAUSTED: the item can never fit.
-        FAILED_PRECONDITION: the map is closed.
+        here and below. ALREADY_EXISTS: the key is there, and `replace` is not set. RESOURCE_EXHAUSTED: the item can
+        never fit. FAILED_PRECONDITION: the map is closed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -413,8 +413,8 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def MapPeek(self, request, context):
-        """Reads an item, waiting until its key is complete. OUT_OF_RANGE: the map is closed and lacks the key. Safe to
-        retry.
+        """Reads an item, waiting until its key is complete and its version is above `newer_than`. OUT_OF_RANGE: the map is
+        closed and has no such item. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

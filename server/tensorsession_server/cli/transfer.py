@@ -44,6 +44,7 @@ def _check_where(map_name: str | None, session_id: str | None, *for_map: object)
 
 @click.command()
 @_where
+@click.option("--replace", is_flag=True, help="Take the place of the item with this --key, if there is one.")
 @calls_server
 def put(
     remote: Remote,
@@ -54,6 +55,7 @@ def put(
     key: int | None,
     timeout: float | None,
     session_id: str | None,
+    replace: bool,
 ) -> None:
     """Send an .npy, .npz or .safetensors file to the server.
 
@@ -69,12 +71,14 @@ def put(
     from tensorsession_server.rpc.readings import printable
 
     _check_where(map_name, session_id, container, key, timeout)
+    if replace and key is None:
+        raise click.UsageError("--replace needs --map and --key")
     tensors = read_tensors(file)
     size = sum(tensor.nbytes for tensor in tensors.values())
     if map_name is not None:
         with remote.connect() as session, _progress(session, "Sending", size):
             staging = session.staging_map(shared_name=map_name, container=container)
-            key = staging.put(key, _as_item(tensors), timeout=timeout)
+            key = staging.put(key, _as_item(tensors), timeout=timeout, replace=replace)
         report(as_json, {"key": key, "bytes": size}, f"Put {format_bytes(size)} as item {key}")
         return
     session = remote.connect(session_id=session_id, close_on_exit=False)
@@ -92,6 +96,7 @@ def put(
 @click.command()
 @_where
 @click.option("--peek", is_flag=True, help="Leave the item in the map. It needs --key.")
+@click.option("--newer-than", type=int, metavar="VERSION", help="Wait for a newer version, 0 for any. It needs --peek.")
 @click.option("--handle", "handles", metavar="[NAME=]HANDLE", multiple=True, help="A tensor to get. Repeatable.")
 @calls_server
 def get(
@@ -104,6 +109,7 @@ def get(
     timeout: float | None,
     session_id: str | None,
     peek: bool,
+    newer_than: int | None,
     handles: tuple[str, ...],
 ) -> None:
     """Write a map's item, or tensors, to an .npy, .npz or .safetensors file.
@@ -122,7 +128,10 @@ def get(
         raise click.UsageError("say what to get: --map NAME, or --session ID with --handle HANDLE")
     if peek and key is None:
         raise click.UsageError("--peek needs --key")
+    if newer_than is not None and not peek:
+        raise click.UsageError("--newer-than needs --peek")
     check_output(file)
+    version = None
     with remote.connect(session_id=session_id) as session, contextlib.ExitStack() as taken:
         if map_name is None:
             tensors = _get_handles(session, handles)
@@ -132,6 +141,9 @@ def get(
             with _progress(session, "Receiving", stats.held_bytes // max(1, stats.size + stats.taken)):
                 if key is None:
                     ((key, item),) = taken.enter_context(staging.take(timeout=timeout))
+                elif newer_than is not None:
+                    latest = staging.peek_newer(key, newer_than, timeout=timeout)
+                    item, version = latest.item, latest.version
                 else:  # a take cannot name a key
                     item = staging.peek(key, timeout=timeout)[1]
                     if not peek:
@@ -140,7 +152,10 @@ def get(
         write_tensors(file, tensors)
     size = file.stat().st_size
     result = {"key": key, "tensors": {name: described(tensor) for name, tensor in tensors.items()}}
-    report(as_json, result, f"Wrote {'' if key is None else f'item {key}, '}{format_bytes(size)}, to {file}")
+    what = "" if key is None else f"item {key}, "
+    if version is not None:
+        result["version"], what = version, f"{what}version {version}, "
+    report(as_json, result, f"Wrote {what}{format_bytes(size)}, to {file}")
 
 
 def _remove(pop: Callable[..., object], key: int | None) -> None:
