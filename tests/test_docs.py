@@ -19,7 +19,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, start_server, tmp_path):
     program = "\n".join(examples(page))
-    for needed in re.findall(r"(?m)^(?:import|from) (torch|jax|pyarrow|tensorflow)\b", program):
+    for needed in re.findall(r"(?m)^(?:import|from) (torch|jax|pyarrow|onnx|tensorflow)\b", program):
         if importlib.util.find_spec(needed) is None:
             pytest.skip(f"the page uses {needed}, which is not installed")
     server = start_server("--state-dir", tmp_path / "state")

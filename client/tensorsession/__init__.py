@@ -4,8 +4,17 @@ from tensorsession import aio, errors, ops
 from tensorsession._credentials import Tls
 from tensorsession._graph.value import Value, keep, placeholder
 from tensorsession._handle import Handle
-from tensorsession._results import MapClearResult, MapStats, NodeStats, RunMetadata, RunResult, Stats, VersionedItem
-from tensorsession._sync import Session, StagingMap, TensorArray, connect
+from tensorsession._results import (
+    MapClearResult,
+    MapStats,
+    NodeStats,
+    RunMetadata,
+    RunResult,
+    Stats,
+    TensorSpec,
+    VersionedItem,
+)
+from tensorsession._sync import Model, Session, StagingMap, TensorArray, connect
 from tensorsession._tensor import Tensor
 
 __version__ = "0.1.0"
@@ -14,6 +23,7 @@ __all__ = [
     "Handle",
     "MapClearResult",
     "MapStats",
+    "Model",
     "NodeStats",
     "RunMetadata",
     "RunResult",
@@ -22,6 +32,7 @@ __all__ = [
     "Stats",
     "Tensor",
     "TensorArray",
+    "TensorSpec",
     "Tls",
     "Value",
     "VersionedItem",

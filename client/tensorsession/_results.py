@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from tensorsession._dtypes import DType
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import run_metadata_pb2
 
@@ -114,11 +115,19 @@ class MapClearResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TensorSpec:
+    """An input or an output of a model. None in `shape` is any length, and for the whole of it any shape."""
+
+    dtype: DType
+    shape: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     """What the server holds for this tenant, and then for this session.
 
     `held_bytes` is the tensors in all state, each counted once. `used_bytes`, which `memory_limit` bounds, adds kept
-    replies, graphs, transfers, runs in progress and bookkeeping.
+    replies, `model_bytes`, graphs, transfers, runs in progress and bookkeeping.
     """
 
     held_bytes: int
@@ -128,6 +137,8 @@ class Stats:
     sessions: int
     waiters: int
     maps: tuple[MapStats, ...]
+    models: int
+    model_bytes: int
     session_held_bytes: int
     handles: int
     tensor_arrays: int

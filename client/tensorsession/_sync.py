@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 from tensorsession._credentials import Tls
-from tensorsession._operations import express, run, session, staging_map, tensor_array
+from tensorsession._operations import express, model, run, session, staging_map, tensor_array
 from tensorsession._operations.client import Client
 from tensorsession._operations.drivers import blocking, drive, submit
 from tensorsession._operations.keeper import in_collection
@@ -100,6 +100,23 @@ class StagingMap(staging_map.StagingMapBase):
         return self.items()
 
 
+class Model(model.ModelBase):
+    """An ONNX model on the server, from `Session.load_model`.
+
+    Calling it, as in `model({"past.0": handle}, input_ids=ids)`, runs nothing: it gives a dict with a graph value for
+    each output. An input is an array, a handle or a graph value. The model is unloaded by `close`, at the end of a
+    `with` block, with its session, or once it and those values have been collected.
+    """
+
+    close = blocking(model.close)
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 class Session(session.SessionBase):
     """A session on a server, from `ts.connect`. Any number of threads may use it at once."""
 
@@ -146,6 +163,16 @@ class Session(session.SessionBase):
         """
         settings = shared_name, container, capacity, memory_limit, ordered, durable
         return drive(self._connection, staging_map.open_map(StagingMap, self._client, *settings))
+
+    def load_model(
+        self, source: model.Source | None = None, *, name: str | None = None, timeout: float | None = None
+    ) -> Model:
+        """Loads an ONNX model, which is shared with the tenant's other sessions that load the same one.
+
+        `source` is the path or the bytes of a file here, which is sent. Or else `name` is that of a file in the
+        server's `--model-dir`, such as "gpt2/model.onnx".
+        """
+        return drive(self._connection, model.load(Model, self._client, model.read_source(source), name, timeout))
 
     def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Starts a call without waiting for it, as in `session.submit(rollouts.put, 7, item)`.

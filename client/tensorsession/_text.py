@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from decimal import Decimal
 
 from tensorsession.errors import InvalidArgument
@@ -54,3 +55,8 @@ def quote(text: str | bytes, limit: int = 120) -> str:
     if isinstance(text, bytes):
         text = text[: limit + 1].decode(errors="replace")
     return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def quote_all(names: Collection[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(quote(name, 60) for name in list(names)[:most]) + more or "none"

@@ -8,11 +8,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from typing import Any, ParamSpec
 
 from tensorsession import _sync
-from tensorsession._operations import run, session, staging_map, tensor_array
+from tensorsession._operations import model, run, session, staging_map, tensor_array
 from tensorsession._operations.drivers import await_operation, awaitable, submit
 from tensorsession._operations.prefetch import Prefetcher
 
-__all__ = ["Session", "StagingMap", "TensorArray", "connect"]
+__all__ = ["Model", "Session", "StagingMap", "TensorArray", "connect"]
 
 _P = ParamSpec("_P")
 
@@ -89,6 +89,18 @@ class StagingMap(staging_map.StagingMapBase):
         await asyncio.shield(asyncio.wrap_future(submit(self._connection, operation)))
 
 
+class Model(model.ModelBase):
+    """As `tensorsession.Model`. Calling it only builds values, so that is not awaited."""
+
+    close = awaitable(model.close)
+
+    async def __aenter__(self) -> Model:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
 class Session(session.SessionBase):
     """As `tensorsession.Session`."""
 
@@ -131,6 +143,13 @@ class Session(session.SessionBase):
         """As `tensorsession.Session.staging_map`."""
         settings = shared_name, container, capacity, memory_limit, ordered, durable
         return await await_operation(self._connection, staging_map.open_map(StagingMap, self._client, *settings))
+
+    async def load_model(
+        self, source: model.Source | None = None, *, name: str | None = None, timeout: float | None = None
+    ) -> Model:
+        """As `tensorsession.Session.load_model`."""
+        content = await asyncio.to_thread(model.read_source, source)
+        return await await_operation(self._connection, model.load(Model, self._client, content, name, timeout))
 
     async def close(self) -> None:
         """As `tensorsession.Session.close`."""

@@ -116,3 +116,11 @@ def test_close_ends_a_session_that_a_with_block_would_not(server):
         ts.connect(server.target, session_id=closed.id)
     with Raw(server.target) as raw:
         raw.CloseSession(session_id=left.id)
+
+
+def test_a_run_frees_dropped_tensors_before_it_needs_their_room(start_server):
+    with ts.connect(start_server("--max-memory", "12MiB").target) as session:
+        for value in range(5):
+            (kept,) = session.run([ts.keep(ts.ops.raw("Fill", [2**20], np.float64(value)))]).outputs
+            assert session.get(kept, -1) == value
+            del kept

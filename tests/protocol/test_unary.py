@@ -67,7 +67,8 @@ def test_every_call_works_unary_with_no_graph(raw):
     assert call("Run", fetches=["c"], **own).outputs[:] == [ints(4)]
     assert status_of(raw.refused("Snapshot")) == ("FAILED_PRECONDITION", "NO_STATE_DIR")
     call("CloseSession", **own)
-    assert set(CALLS) - made == {"Snapshot", "Stream"}
+    # tests/models makes the calls on models, which need an extra.
+    assert set(CALLS) - made == {"LoadModel", "Snapshot", "Stream", "UnloadModel"}
 
 
 def test_health_and_reflection_answer(raw):

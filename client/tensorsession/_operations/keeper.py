@@ -7,12 +7,14 @@ import gc
 import queue
 import threading
 import time
+from collections.abc import Callable
 
 from tensorsession._operations.drivers import Op, drive
 from tensorsession._transport.calls import Call
 from tensorsession._transport.connection import Connection
+from tensorsession._transport.link import Answer
 from tensorsession.errors import Error, NotFound
-from tensorsession.v1.session_pb2 import RenewSessionRequest
+from tensorsession.v1.session_pb2 import RenewSessionRequest, RunRequest
 
 LONGEST_RENEW_INTERVAL = 10.0
 _TICK_SECONDS = 0.5
@@ -44,6 +46,7 @@ class Keeper:
         self._interval = min(lease / 4, LONGEST_RENEW_INTERVAL)
         self._dropped: dict[str, None] = {}
         self._dropped_bytes = 0
+        self._riding: set[str] = set()  # those of the dropped that a run in progress has named
         self._chores: queue.SimpleQueue[Op[object] | None] = queue.SimpleQueue()
         self._stopped = False
         threading.Thread(target=self._work, name="tensorsession-keeper", daemon=True).start()
@@ -69,6 +72,19 @@ class Keeper:
         if self._dropped:
             yield from self._renew(RenewSessionRequest())
 
+    def free_with(self, request: RunRequest, call: Callable[[], Call]) -> Op[Answer]:
+        """Makes a run's call, which frees what has been dropped before it starts."""
+        names, size = list(self._dropped.copy()), self._dropped_bytes
+        request.release[:] = names
+        self._riding.update(names)
+        try:
+            answer: Answer = yield call()
+        finally:
+            self._riding.difference_update(names)
+        if answer.message.released:
+            self._forget(names, size)
+        return answer
+
     def stop(self) -> None:
         self._stopped = True
         self._chores.put(None)
@@ -78,7 +94,11 @@ class Keeper:
         request.session_id = self._session_id
         request.release.extend(names)
         yield Call(request)
-        for name in names:  # only now, so that a flush on another thread does not miss them
+        self._forget(names, size)
+
+    def _forget(self, names: list[str], size: int) -> None:
+        """Only once the server has freed them, so that a flush on another thread does not miss them."""
+        for name in names:
             self._dropped.pop(name, None)
         self._dropped_bytes = max(0, self._dropped_bytes - size) if self._dropped else 0
 
@@ -93,7 +113,8 @@ class Keeper:
                     with contextlib.suppress(Error):
                         drive(self._connection, chore)
             acknowledged = self._connection.slots.acknowledgements()
-            if acknowledged or self._dropped or time.monotonic() - renewed >= self._interval:
+            unsent = self._dropped.copy().keys() - self._riding
+            if acknowledged or unsent or time.monotonic() - renewed >= self._interval:
                 renewed = time.monotonic()
                 try:
                     drive(self._connection, self._renew(RenewSessionRequest(acknowledged=acknowledged)))

@@ -58,8 +58,6 @@ def run(
         for position in kept:
             client.keeper.release_later(response.outputs[position].handle)
 
-    if client.keeper.urgent:
-        yield from client.keeper.flush()
     sent, answer = client.sent_nodes, None
     while answer is None:
         epoch = client.connection.epoch
@@ -68,7 +66,12 @@ def run(
         if lowered is not None:
             sent.add_missing(lowered, request)
         try:
-            answer = yield Call(request, payloads, timeout, orphaned=orphaned)
+            if client.keeper.urgent:
+                answer = yield from client.keeper.free_with(
+                    request, lambda: Call(request, payloads, timeout, orphaned=orphaned)
+                )
+            else:
+                answer = yield Call(request, payloads, timeout, orphaned=orphaned)
         except (NotFound, InvalidArgument) as error:
             # The server restarted under the call, from a snapshot that lacks nodes which it was thought to have.
             if lowered is None or client.connection.epoch == epoch or error.reason == "SERVER_RESTARTED":

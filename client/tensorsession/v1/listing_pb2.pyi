@@ -77,6 +77,22 @@ class ListedMap(_message.Message):
     age_seconds: float
     def __init__(self, stats: _Optional[_Union[_staging_map_pb2.MapStats, _Mapping]] = ..., session: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...
 
+class ListedModel(_message.Message):
+    __slots__ = ("label", "name", "held_bytes", "sessions", "calls", "age_seconds")
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    label: str
+    name: str
+    held_bytes: int
+    sessions: int
+    calls: int
+    age_seconds: float
+    def __init__(self, label: _Optional[str] = ..., name: _Optional[str] = ..., held_bytes: _Optional[int] = ..., sessions: _Optional[int] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+
 class ListedWait(_message.Message):
     __slots__ = ("session", "producer", "kind", "container", "name", "key", "age_seconds", "cause")
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -98,7 +114,7 @@ class ListedWait(_message.Message):
     def __init__(self, session: _Optional[str] = ..., producer: bool = ..., kind: _Optional[str] = ..., container: _Optional[str] = ..., name: _Optional[str] = ..., key: _Optional[int] = ..., age_seconds: _Optional[float] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class ListResourcesResponse(_message.Message):
-    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "epoch")
+    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "epoch")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +129,8 @@ class ListResourcesResponse(_message.Message):
     MAP_COUNT_FIELD_NUMBER: _ClassVar[int]
     WAITS_FIELD_NUMBER: _ClassVar[int]
     WAIT_COUNT_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_COUNT_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     held_bytes: int
@@ -128,5 +146,7 @@ class ListResourcesResponse(_message.Message):
     map_count: int
     waits: _containers.RepeatedCompositeFieldContainer[ListedWait]
     wait_count: int
+    models: _containers.RepeatedCompositeFieldContainer[ListedModel]
+    model_count: int
     epoch: int
-    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ListedModel, _Mapping]]] = ..., model_count: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from tensorsession.v1 import listing_pb2 as tensorsession_dot_v1_dot_listing__pb2
+from tensorsession.v1 import model_pb2 as tensorsession_dot_v1_dot_model__pb2
 from tensorsession.v1 import session_pb2 as tensorsession_dot_v1_dot_session__pb2
 from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging__map__pb2
 from tensorsession.v1 import stream_pb2 as tensorsession_dot_v1_dot_stream__pb2
@@ -102,6 +103,16 @@ class SessionServiceStub(object):
                 '/tensorsession.v1.SessionService/Snapshot',
                 request_serializer=tensorsession_dot_v1_dot_session__pb2.SnapshotRequest.SerializeToString,
                 response_deserializer=tensorsession_dot_v1_dot_session__pb2.SnapshotResponse.FromString,
+                _registered_method=True)
+        self.LoadModel = channel.unary_unary(
+                '/tensorsession.v1.SessionService/LoadModel',
+                request_serializer=tensorsession_dot_v1_dot_model__pb2.LoadModelRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_model__pb2.LoadModelResponse.FromString,
+                _registered_method=True)
+        self.UnloadModel = channel.unary_unary(
+                '/tensorsession.v1.SessionService/UnloadModel',
+                request_serializer=tensorsession_dot_v1_dot_model__pb2.UnloadModelRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_model__pb2.UnloadModelResponse.FromString,
                 _registered_method=True)
         self.TensorArrayCreate = channel.unary_unary(
                 '/tensorsession.v1.SessionService/TensorArrayCreate',
@@ -305,7 +316,7 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListResources(self, request, context):
-        """Lists sessions, handles, TensorArrays, maps and blocked operations. Safe to retry.
+        """Lists sessions, handles, TensorArrays, maps, models and blocked operations. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -314,6 +325,21 @@ class SessionServiceServicer(object):
     def Snapshot(self, request, context):
         """Saves the server's state to its --state-dir, and answers once that is on disk. FAILED_PRECONDITION: it has none.
         RESOURCE_EXHAUSTED: the disk is full, and the last snapshot stays. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadModel(self, request, context):
+        """Loads an ONNX model, for the op CallModel. INVALID_ARGUMENT: it is corrupt, or a client may not send it.
+        NOT_FOUND: no file has that name. FAILED_PRECONDITION: the server is not set up for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadModel(self, request, context):
+        """Lets go of a model. A call that has it already finishes. INVALID_ARGUMENT: the session has no such model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -554,6 +580,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.Snapshot,
                     request_deserializer=tensorsession_dot_v1_dot_session__pb2.SnapshotRequest.FromString,
                     response_serializer=tensorsession_dot_v1_dot_session__pb2.SnapshotResponse.SerializeToString,
+            ),
+            'LoadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadModel,
+                    request_deserializer=tensorsession_dot_v1_dot_model__pb2.LoadModelRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_model__pb2.LoadModelResponse.SerializeToString,
+            ),
+            'UnloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadModel,
+                    request_deserializer=tensorsession_dot_v1_dot_model__pb2.UnloadModelRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_model__pb2.UnloadModelResponse.SerializeToString,
             ),
             'TensorArrayCreate': grpc.unary_unary_rpc_method_handler(
                     servicer.TensorArrayCreate,
@@ -1005,6 +1041,60 @@ class SessionService(object):
             '/tensorsession.v1.SessionService/Snapshot',
             tensorsession_dot_v1_dot_session__pb2.SnapshotRequest.SerializeToString,
             tensorsession_dot_v1_dot_session__pb2.SnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/LoadModel',
+            tensorsession_dot_v1_dot_model__pb2.LoadModelRequest.SerializeToString,
+            tensorsession_dot_v1_dot_model__pb2.LoadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/UnloadModel',
+            tensorsession_dot_v1_dot_model__pb2.UnloadModelRequest.SerializeToString,
+            tensorsession_dot_v1_dot_model__pb2.UnloadModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

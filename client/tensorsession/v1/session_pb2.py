@@ -29,7 +29,7 @@ from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging
 from tensorsession.v1 import tensor_pb2 as tensorsession_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/session.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1ctensorsession/v1/graph.proto\x1a\"tensorsession/v1/staging_map.proto\x1a\x1dtensorsession/v1/tensor.proto\"*\n\x14GetServerInfoRequest\x12\x12\n\nlocal_lane\x18\x01 \x01(\x08\"\x7f\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x12\n\nlocal_lane\x18\x03 \x01(\x0c\x12\x17\n\x0f\x65xpress_version\x18\x04 \x01(\r\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xc9\x01\n\x14\x43reateSessionRequest\x12)\n\x05graph\x18\x01 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x0erenew_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"d\n\x15\x43reateSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"j\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x03(\t\x12.\n\x0c\x61\x63knowledged\x18\x03 \x03(\x0b\x32\x18.tensorsession.v1.CallId\"O\n\x14RenewSessionResponse\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"T\n\x13\x43loseSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"%\n\x14\x43loseSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x14\x45xtendSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x05graph\x18\x02 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"&\n\x15\x45xtendSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x8f\x02\n\nRunRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12,\n\x05\x66\x65\x65\x64s\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.NamedTensor\x12\x0f\n\x07\x66\x65tches\x18\x03 \x03(\t\x12\x0f\n\x07targets\x18\x04 \x03(\t\x12\x0c\n\x04keep\x18\x05 \x03(\r\x12\r\n\x05trace\x18\x06 \x01(\x08\x12)\n\x05graph\x18\x07 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"^\n\x0bRunResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x10PutTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12-\n\x06tensor\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"2\n\x11PutTensorResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"q\n\tAxisSlice\x12\x12\n\x05start\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\x04stop\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x12\n\x05index\x18\x04 \x01(\x03H\x02\x88\x01\x01\x42\x08\n\x06_startB\x07\n\x05_stopB\x08\n\x06_index\"z\n\x10GetTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12+\n\x06slices\x18\x03 \x03(\x0b\x32\x1b.tensorsession.v1.AxisSlice\x12\x15\n\rdescribe_only\x18\x04 \x01(\x08\"Q\n\x11GetTensorResponse\x12-\n\x06tensor\x18\x01 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"k\n\x1a\x44\x65leteSessionTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\",\n\x1b\x44\x65leteSessionTensorResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"%\n\x0fGetStatsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"_\n\x0cSessionStats\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07handles\x18\x02 \x01(\x04\x12\x15\n\rtensor_arrays\x18\x03 \x01(\x04\x12\x13\n\x0bgraph_nodes\x18\x04 \x01(\x04\"\xf7\x01\n\x10GetStatsResponse\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x18\n\x10kept_reply_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x10\n\x08sessions\x18\x05 \x01(\x04\x12\x0f\n\x07waiters\x18\x06 \x01(\x04\x12(\n\x04maps\x18\x07 \x03(\x0b\x32\x1a.tensorsession.v1.MapStats\x12/\n\x07session\x18\x08 \x01(\x0b\x32\x1e.tensorsession.v1.SessionStats\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"%\n\x0fSnapshotRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"!\n\x10SnapshotResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/session.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1ctensorsession/v1/graph.proto\x1a\"tensorsession/v1/staging_map.proto\x1a\x1dtensorsession/v1/tensor.proto\"*\n\x14GetServerInfoRequest\x12\x12\n\nlocal_lane\x18\x01 \x01(\x08\"\x7f\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x12\n\nlocal_lane\x18\x03 \x01(\x0c\x12\x17\n\x0f\x65xpress_version\x18\x04 \x01(\r\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xc9\x01\n\x14\x43reateSessionRequest\x12)\n\x05graph\x18\x01 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x0erenew_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"d\n\x15\x43reateSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"j\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x03(\t\x12.\n\x0c\x61\x63knowledged\x18\x03 \x03(\x0b\x32\x18.tensorsession.v1.CallId\"O\n\x14RenewSessionResponse\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"T\n\x13\x43loseSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"%\n\x14\x43loseSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x14\x45xtendSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x05graph\x18\x02 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"&\n\x15\x45xtendSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xa0\x02\n\nRunRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12,\n\x05\x66\x65\x65\x64s\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.NamedTensor\x12\x0f\n\x07\x66\x65tches\x18\x03 \x03(\t\x12\x0f\n\x07targets\x18\x04 \x03(\t\x12\x0c\n\x04keep\x18\x05 \x03(\r\x12\r\n\x05trace\x18\x06 \x01(\x08\x12)\n\x05graph\x18\x07 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12\x0f\n\x07release\x18\x08 \x03(\t\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"p\n\x0bRunResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x10\n\x08released\x18\x03 \x01(\x08\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x10PutTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12-\n\x06tensor\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"2\n\x11PutTensorResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"q\n\tAxisSlice\x12\x12\n\x05start\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\x04stop\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x12\n\x05index\x18\x04 \x01(\x03H\x02\x88\x01\x01\x42\x08\n\x06_startB\x07\n\x05_stopB\x08\n\x06_index\"z\n\x10GetTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12+\n\x06slices\x18\x03 \x03(\x0b\x32\x1b.tensorsession.v1.AxisSlice\x12\x15\n\rdescribe_only\x18\x04 \x01(\x08\"Q\n\x11GetTensorResponse\x12-\n\x06tensor\x18\x01 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"k\n\x1a\x44\x65leteSessionTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\",\n\x1b\x44\x65leteSessionTensorResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"%\n\x0fGetStatsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"_\n\x0cSessionStats\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07handles\x18\x02 \x01(\x04\x12\x15\n\rtensor_arrays\x18\x03 \x01(\x04\x12\x13\n\x0bgraph_nodes\x18\x04 \x01(\x04\"\x9c\x02\n\x10GetStatsResponse\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x18\n\x10kept_reply_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x10\n\x08sessions\x18\x05 \x01(\x04\x12\x0f\n\x07waiters\x18\x06 \x01(\x04\x12(\n\x04maps\x18\x07 \x03(\x0b\x32\x1a.tensorsession.v1.MapStats\x12/\n\x07session\x18\x08 \x01(\x0b\x32\x1e.tensorsession.v1.SessionStats\x12\x0e\n\x06models\x18\t \x01(\x04\x12\x13\n\x0bmodel_bytes\x18\n \x01(\x04\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"%\n\x0fSnapshotRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"!\n\x10SnapshotResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -58,31 +58,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXTENDSESSIONRESPONSE']._serialized_start=1134
   _globals['_EXTENDSESSIONRESPONSE']._serialized_end=1172
   _globals['_RUNREQUEST']._serialized_start=1175
-  _globals['_RUNREQUEST']._serialized_end=1446
-  _globals['_RUNRESPONSE']._serialized_start=1448
-  _globals['_RUNRESPONSE']._serialized_end=1542
-  _globals['_PUTTENSORREQUEST']._serialized_start=1545
-  _globals['_PUTTENSORREQUEST']._serialized_end=1673
-  _globals['_PUTTENSORRESPONSE']._serialized_start=1675
-  _globals['_PUTTENSORRESPONSE']._serialized_end=1725
-  _globals['_AXISSLICE']._serialized_start=1727
-  _globals['_AXISSLICE']._serialized_end=1840
-  _globals['_GETTENSORREQUEST']._serialized_start=1842
-  _globals['_GETTENSORREQUEST']._serialized_end=1964
-  _globals['_GETTENSORRESPONSE']._serialized_start=1966
-  _globals['_GETTENSORRESPONSE']._serialized_end=2047
-  _globals['_DELETESESSIONTENSORREQUEST']._serialized_start=2049
-  _globals['_DELETESESSIONTENSORREQUEST']._serialized_end=2156
-  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_start=2158
-  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_end=2202
-  _globals['_GETSTATSREQUEST']._serialized_start=2204
-  _globals['_GETSTATSREQUEST']._serialized_end=2241
-  _globals['_SESSIONSTATS']._serialized_start=2243
-  _globals['_SESSIONSTATS']._serialized_end=2338
-  _globals['_GETSTATSRESPONSE']._serialized_start=2341
-  _globals['_GETSTATSRESPONSE']._serialized_end=2588
-  _globals['_SNAPSHOTREQUEST']._serialized_start=2590
-  _globals['_SNAPSHOTREQUEST']._serialized_end=2627
-  _globals['_SNAPSHOTRESPONSE']._serialized_start=2629
-  _globals['_SNAPSHOTRESPONSE']._serialized_end=2662
+  _globals['_RUNREQUEST']._serialized_end=1463
+  _globals['_RUNRESPONSE']._serialized_start=1465
+  _globals['_RUNRESPONSE']._serialized_end=1577
+  _globals['_PUTTENSORREQUEST']._serialized_start=1580
+  _globals['_PUTTENSORREQUEST']._serialized_end=1708
+  _globals['_PUTTENSORRESPONSE']._serialized_start=1710
+  _globals['_PUTTENSORRESPONSE']._serialized_end=1760
+  _globals['_AXISSLICE']._serialized_start=1762
+  _globals['_AXISSLICE']._serialized_end=1875
+  _globals['_GETTENSORREQUEST']._serialized_start=1877
+  _globals['_GETTENSORREQUEST']._serialized_end=1999
+  _globals['_GETTENSORRESPONSE']._serialized_start=2001
+  _globals['_GETTENSORRESPONSE']._serialized_end=2082
+  _globals['_DELETESESSIONTENSORREQUEST']._serialized_start=2084
+  _globals['_DELETESESSIONTENSORREQUEST']._serialized_end=2191
+  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_start=2193
+  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_end=2237
+  _globals['_GETSTATSREQUEST']._serialized_start=2239
+  _globals['_GETSTATSREQUEST']._serialized_end=2276
+  _globals['_SESSIONSTATS']._serialized_start=2278
+  _globals['_SESSIONSTATS']._serialized_end=2373
+  _globals['_GETSTATSRESPONSE']._serialized_start=2376
+  _globals['_GETSTATSRESPONSE']._serialized_end=2660
+  _globals['_SNAPSHOTREQUEST']._serialized_start=2662
+  _globals['_SNAPSHOTREQUEST']._serialized_end=2699
+  _globals['_SNAPSHOTRESPONSE']._serialized_start=2701
+  _globals['_SNAPSHOTRESPONSE']._serialized_end=2734
 # @@protoc_insertion_point(module_scope)

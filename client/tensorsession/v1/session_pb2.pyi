@@ -104,7 +104,7 @@ class ExtendSessionResponse(_message.Message):
     def __init__(self, epoch: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("session_id", "feeds", "fetches", "targets", "keep", "trace", "graph", "timeout", "call_id")
+    __slots__ = ("session_id", "feeds", "fetches", "targets", "keep", "trace", "graph", "release", "timeout", "call_id")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     FEEDS_FIELD_NUMBER: _ClassVar[int]
     FETCHES_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class RunRequest(_message.Message):
     KEEP_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     session_id: str
@@ -121,19 +122,22 @@ class RunRequest(_message.Message):
     keep: _containers.RepeatedScalarFieldContainer[int]
     trace: bool
     graph: _graph_pb2.GraphDef
+    release: _containers.RepeatedScalarFieldContainer[str]
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, session_id: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., keep: _Optional[_Iterable[int]] = ..., trace: bool = ..., graph: _Optional[_Union[_graph_pb2.GraphDef, _Mapping]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, session_id: _Optional[str] = ..., feeds: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., targets: _Optional[_Iterable[str]] = ..., keep: _Optional[_Iterable[int]] = ..., trace: bool = ..., graph: _Optional[_Union[_graph_pb2.GraphDef, _Mapping]] = ..., release: _Optional[_Iterable[str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "metadata", "epoch")
+    __slots__ = ("outputs", "metadata", "released", "epoch")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
     metadata: bytes
+    released: bool
     epoch: int
-    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., metadata: _Optional[bytes] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, outputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., metadata: _Optional[bytes] = ..., released: bool = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class PutTensorRequest(_message.Message):
     __slots__ = ("session_id", "tensor", "call_id")
@@ -220,7 +224,7 @@ class SessionStats(_message.Message):
     def __init__(self, held_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., tensor_arrays: _Optional[int] = ..., graph_nodes: _Optional[int] = ...) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("held_bytes", "kept_reply_bytes", "used_bytes", "memory_limit", "sessions", "waiters", "maps", "session", "epoch")
+    __slots__ = ("held_bytes", "kept_reply_bytes", "used_bytes", "memory_limit", "sessions", "waiters", "maps", "session", "models", "model_bytes", "epoch")
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     KEPT_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +233,8 @@ class GetStatsResponse(_message.Message):
     WAITERS_FIELD_NUMBER: _ClassVar[int]
     MAPS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_BYTES_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     held_bytes: int
     kept_reply_bytes: int
@@ -238,8 +244,10 @@ class GetStatsResponse(_message.Message):
     waiters: int
     maps: _containers.RepeatedCompositeFieldContainer[_staging_map_pb2.MapStats]
     session: SessionStats
+    models: int
+    model_bytes: int
     epoch: int
-    def __init__(self, held_bytes: _Optional[int] = ..., kept_reply_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[int] = ..., waiters: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[_staging_map_pb2.MapStats, _Mapping]]] = ..., session: _Optional[_Union[SessionStats, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, held_bytes: _Optional[int] = ..., kept_reply_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[int] = ..., waiters: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[_staging_map_pb2.MapStats, _Mapping]]] = ..., session: _Optional[_Union[SessionStats, _Mapping]] = ..., models: _Optional[int] = ..., model_bytes: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ("session_id",)

@@ -22,6 +22,7 @@ from tensorsession_server.cli import tuning
 from tensorsession_server.cli.access import Access
 from tensorsession_server.cli.logs import start_logging
 from tensorsession_server.limits import Limits
+from tensorsession_server.models.settings import ModelSettings
 from tensorsession_server.rpc.admission import Admission
 from tensorsession_server.rpc.server import Server
 from tensorsession_server.sessions.host import Host
@@ -39,6 +40,7 @@ class Settings:
     listen: Address
     limits: Limits
     access: Access = field(default_factory=Access)
+    models: ModelSettings = field(default_factory=ModelSettings)
     metrics_listen: Address | None = None
     log_format: str = "text"
     log_level: str = "warning"
@@ -56,6 +58,7 @@ def run_server(settings: Settings) -> None:
         if address is not None:
             settings.access.check_exposure(address)
             _check_bindable(address, flag)
+    settings.models.check()
     if settings.end_with_input:
         threading.Thread(target=_exit_when_input_ends, daemon=True).start()
     tuning.prepare_process()
@@ -69,7 +72,7 @@ async def _serve(settings: Settings) -> None:
     tls = settings.access.tls()
     grpc_tls, http_tls = tls.load() if tls else (None, None)
     admission = settings.access.admission()
-    host = Host(settings.limits)
+    host = Host(settings.limits, settings.models)
     state = await _open_state_directory(settings, host)
     server = Server(host, admission)
     status_page = _open_metrics_port(settings.metrics_listen, host, server, admission, http_tls)

@@ -69,6 +69,23 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
 )
 @setting("--drain-timeout", type=TIME, default="8s", show_default=True, help="Time for calls to finish on SIGTERM.")
 @setting("--no-local-lane", is_flag=True, help="Have clients on this host use gRPC, and not shared memory.")
+@setting("--model-dir", metavar="DIR", help="Let clients load the ONNX models in here, by name.")
+@setting("--no-client-models", is_flag=True, help="Refuse models that clients send.")
+@setting(
+    "--model-provider",
+    metavar="NAME",
+    default="CPUExecutionProvider",
+    show_default=True,
+    help="What ONNX Runtime runs models on.",
+)
+@setting(
+    "--model-threads",
+    type=click.IntRange(0, 1024),
+    metavar="COUNT",
+    default="0",
+    show_default=True,
+    help="Threads of each model. 0: one for each processor.",
+)
 @click.option("--json", "announce_as_json", is_flag=True, help='When ready, print {"listening": "HOST:PORT"}.')
 @_limit_flags
 def serve(no_local_lane: bool, **flags: Any) -> None:
@@ -82,9 +99,10 @@ def serve(no_local_lane: bool, **flags: Any) -> None:
             raise click.UsageError(f"--{name.replace('_', '-')} must be more than 0")
     from tensorsession_server.cli.access import Access
     from tensorsession_server.cli.process import Settings, run_server
+    from tensorsession_server.models.settings import ModelSettings
 
-    limits, access = _gather(Limits, flags), _gather(Access, flags)
-    run_server(Settings(limits=limits, access=access, local_lane=not no_local_lane, **flags))
+    limits, access, models = (_gather(kind, flags) for kind in (Limits, Access, ModelSettings))
+    run_server(Settings(limits=limits, access=access, models=models, local_lane=not no_local_lane, **flags))
 
 
 @click.command(hidden=True)

@@ -53,7 +53,7 @@ def lines(
         f"{format_bytes(listing.used_bytes)} used of {format_bytes(listing.memory_limit)}"
     )
     every = _maps(listing, samples), _waits(listing), _sessions(listing), _handles(listing), _tensor_arrays(listing)
-    tables = [table for table in every if table.rows]
+    tables = [table for table in (*every, _models(listing)) if table.rows]
     most = height
     while height and most and most > 1 and sum(min(len(table.rows), most) + 3 for table in tables) >= height:
         most -= 1
@@ -113,3 +113,11 @@ def _handles(listing: pb.ListResourcesResponse) -> _Table:
 def _tensor_arrays(listing: pb.ListResourcesResponse) -> _Table:
     rows = [(each.label, each.session, each.dtype, each.size, *_size_and_age(each)) for each in listing.tensor_arrays]
     return _Table(("ARRAY", "SESSION", "DTYPE", "#ELEMENTS", "#SIZE", "#AGE"), rows, listing.tensor_array_count)
+
+
+def _models(listing: pb.ListResourcesResponse) -> _Table:
+    rows = [
+        (each.label, readings.printable(each.name) or "-", each.sessions, each.calls, *_size_and_age(each))
+        for each in listing.models
+    ]
+    return _Table(("MODEL", "NAME", "#SESSIONS", "#CALLS", "#SIZE", "#AGE"), rows, listing.model_count)

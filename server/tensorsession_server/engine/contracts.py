@@ -71,7 +71,7 @@ class Contract:
         if not self.returns_list or name is None:
             return self.fixed_outputs
         if name in attributes and attributes[name].WhichOneof("value") in ("list", None):
-            count = len(attributes[name].list.type)
+            count = len(attributes[name].list.type) or len(attributes[name].list.s)
         elif name not in attributes and name in ("N", "T"):  # they only repeat the inputs
             count = input_count - self.fixed_inputs
         elif name not in attributes and isinstance(default := self.defaults.get(name), int | tuple):

@@ -74,6 +74,8 @@ class Operation:
 
     # It reads or changes state, so it runs even if a function's results do not need it.
     stateful = False
+    # If it is stateful: it may change that state, and not only read it.
+    changes_state = True
     # It may wait for another op, of this run or of another.
     blocks = False
     # It holds a loop, so that even one run of it may be long.
@@ -143,6 +145,7 @@ class KernelCall(Operation):
         super().__init__(name, kernel.op, Kind.KERNEL, contract.output_count(attributes, input_count))
         self.contract = contract
         self.stateful = contract.stateful
+        self.changes_state = kernel.changes_state
         self.blocks = contract.is_async and kernel.blocks
         self.gives_refs = contract.gives_refs
         self.passes_refs = kernel.op in _PASS_REFS

@@ -83,6 +83,10 @@ class Program:
         return any(step.operation.stateful for step in self.steps)
 
     @cached_property
+    def changes_state(self) -> bool:
+        return any(step.operation.stateful and step.operation.changes_state for step in self.steps)
+
+    @cached_property
     def blocks(self) -> bool:
         return any(step.operation.blocks for step in self.steps)
 

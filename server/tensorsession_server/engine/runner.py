@@ -80,8 +80,8 @@ class Runner:
         return [node.encoded for node in graph.nodes.values()], list(graph.functions.values()), graph.producer
 
     def check(self, feed_names: Iterable[str], fetches: Iterable[str], targets: Iterable[str]) -> bool:
-        """Raises what a run would raise before it starts. Returns whether the run touches state."""
-        return self._plan((tuple(feed_names), tuple(fetches), tuple(targets))).program.stateful
+        """Raises what a run would raise before it starts. Returns whether the run may change state."""
+        return self._plan((tuple(feed_names), tuple(fetches), tuple(targets))).program.changes_state
 
     async def run(
         self,

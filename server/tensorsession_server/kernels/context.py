@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorsession._dtypes import Array
+from tensorsession_server.models.table import ModelTable
 from tensorsession_server.state.containers import Containers
 from tensorsession_server.state.handles import HandleTable
 from tensorsession_server.state.ledger import Account
@@ -19,12 +20,14 @@ class SessionState:
     account: Account
     handles: HandleTable
     containers: Containers
+    models: ModelTable
     # What a node keeps between runs, by node name: a random generator, a queue with no shared_name.
     # Whatever has a `destroy` method is destroyed with the session.
     private: dict[str, Any] = field(default_factory=dict)
 
     def destroy(self) -> None:
         self.handles.clear()
+        self.models.clear()
         for thing in self.private.values():
             if hasattr(thing, "destroy"):
                 thing.destroy()

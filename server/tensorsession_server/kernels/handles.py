@@ -18,7 +18,7 @@ def _promise(context: Context, node_name: str, value: Array) -> str:
     return handle
 
 
-def _text(handle: AnyArray) -> str:
+def handle_text(handle: AnyArray) -> str:
     if handle.dtype != STRING or handle.ndim:
         raise InvalidArgument(f"handle must be a string scalar, but is {dtype_name(handle.dtype)} {handle.shape}")
     return str(handle.item().decode(errors="replace"))
@@ -36,7 +36,7 @@ def get_session_handle_v2(context: Context, value: Array, *, node_name: str) -> 
 
 @kernel("GetSessionTensor")
 def get_session_tensor(context: Context, handle: AnyArray, *, dtype: DType | None = None) -> AnyArray:
-    tensor = context.session.handles.get(_text(handle))
+    tensor = context.session.handles.get(handle_text(handle))
     if dtype is not None and tensor.dtype != dtype:  # INTERNAL is TensorFlow's status for this
         raise Internal(f"the handle names a {dtype_name(tensor.dtype)} tensor, but dtype is {dtype_name(dtype)}")
     return tensor
@@ -44,4 +44,4 @@ def get_session_tensor(context: Context, handle: AnyArray, *, dtype: DType | Non
 
 @kernel("DeleteSessionTensor")
 def delete_session_tensor(context: Context, handle: AnyArray) -> None:
-    context.session.handles.delete(_text(handle))
+    context.session.handles.delete(handle_text(handle))

@@ -21,7 +21,7 @@ Their annotations: int, float, bool, str, bytes, Literal[...], DType, Shape, Arr
 call site if it is in a function, and `graph_version: int` gets the graph's producer version, or 0.
 
 The return annotation gives the outputs: None, one value, a `tuple` of them, or a `list`, for which `outputs=` names
-the attribute that holds their count or their types. A tuple may end in such a list. A NumPy scalar will do for an
+the attribute that holds their count, types or names. A tuple may end in such a list. A NumPy scalar will do for an
 array of rank 0. A `Ref` in the annotation makes a reference edge. Kernels run with NumPy's warnings off, and the
 engine adds the node to any error.
 """
@@ -86,6 +86,8 @@ class Kernel:
     blocks: bool
     # It looks only at shapes, or returns a view, so that even a large input is not worth a trip to the pool.
     constant_time: bool
+    # For a stateful kernel: False if it only reads, so that a run which was cut off can simply be sent again.
+    changes_state: bool
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -107,13 +109,16 @@ def kernel(
     ufuncs: Mapping[DType, np.ufunc] | None = None,
     blocks: bool = True,
     constant_time: bool = False,
+    changes_state: bool = True,
 ) -> Callable[[F], F]:
     """Registers a function as the kernel of each of `ops`."""
 
     def register(function: F) -> F:
         for op in ops:
             assert op not in _KERNELS, f"{op} has two kernels"
-            _KERNELS[op] = Kernel(op, function, dtypes, outputs, output_names, ufuncs or {}, blocks, constant_time)
+            _KERNELS[op] = Kernel(
+                op, function, dtypes, outputs, output_names, ufuncs or {}, blocks, constant_time, changes_state
+            )
         return function
 
     return register

@@ -17,7 +17,15 @@ from tensorsession_server.sessions.host import Host
 
 _POLL_SECONDS = 0.02
 # These only end what was begun.
-_STILL_SERVED = {"MapCommit", "MapGiveBack", "RenewSession", "CloseSession", "DeleteSessionTensor", "TensorArrayClose"}
+_STILL_SERVED = {
+    "MapCommit",
+    "MapGiveBack",
+    "RenewSession",
+    "CloseSession",
+    "DeleteSessionTensor",
+    "TensorArrayClose",
+    "UnloadModel",
+}
 
 
 def _stopping() -> Unavailable:

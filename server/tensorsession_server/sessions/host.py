@@ -6,29 +6,31 @@ import secrets
 from collections.abc import Iterable
 
 from tensorsession_server.limits import Limits, machine_memory
+from tensorsession_server.models.settings import ModelSettings
 from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.tenant import Tenant
 from tensorsession_server.state.ledger import Account
 
 
 class Host:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, models: ModelSettings | None = None) -> None:
         self.limits = limits
         self.epoch = 1 + secrets.randbits(52)  # exact as a JavaScript number
         self.account = Account("the server", limits.max_memory or machine_memory() * 7 // 10, "--max-memory")
         self.account.reclaim = lambda size: _reclaim(self.account, self.tenants.values(), size)
         self.tenants: dict[str, Tenant] = {}
+        self._models = models or ModelSettings()
         self._storage: Storage | None = None
 
     def use_storage(self, storage: Storage) -> None:
         self._storage = storage
         for tenant in self.tenants.values():
-            tenant.storage = storage
+            tenant.use_storage(storage)
 
     def tenant(self, name: str) -> Tenant:
         if name not in self.tenants:
-            tenant = self.tenants[name] = Tenant(name, self.epoch, self.limits, self.account)
-            tenant.storage = self._storage
+            tenant = self.tenants[name] = Tenant(name, self.epoch, self.limits, self.account, self._models)
+            tenant.use_storage(self._storage)
             tenant.account.reclaim = lambda size: _reclaim(tenant.account, [tenant], size)
         return self.tenants[name]
 

@@ -15,6 +15,7 @@ from tensorsession_server import jobs
 from tensorsession_server.engine.runner import Runner
 from tensorsession_server.kernels.context import SessionState
 from tensorsession_server.limits import Limits
+from tensorsession_server.models.table import ModelTable
 from tensorsession_server.sessions.takes import Takes
 from tensorsession_server.state.containers import Containers
 from tensorsession_server.state.handles import HandleTable, new_handle
@@ -43,7 +44,7 @@ class Session:
         self.account = Account("the session", limits.max_session_memory, "--max-session-memory", containers.account)
         self.account.charge(_SESSION_OVERHEAD)
         self.handles = HandleTable(self.account)
-        self.state = SessionState(self.account, self.handles, containers)
+        self.state = SessionState(self.account, self.handles, containers, ModelTable(self.account))
         self.runner = Runner(self.state, limits)
         self.tensor_arrays: dict[str, TensorArray] = {}
         self.private_map: StagingMap | None = None
@@ -66,14 +67,16 @@ class Session:
         self.calls.discard(call)
         self.last_used = time.monotonic()
 
-    def with_deadline(self, run: Coroutine[Any, Any, T], timeout: float | None) -> Coroutine[Any, Any, T]:
+    def with_deadline(
+        self, run: Coroutine[Any, Any, T], timeout: float | None, what: str = "run"
+    ) -> Coroutine[Any, Any, T]:
         limit = self._limits.max_run_time
         if limit and (timeout is None or timeout > limit):
-            message = f"the run took over {limit:g} s, the server's limit; raise --max-run-time"
+            message = f"the {what} took over {limit:g} s, the server's limit; raise --max-run-time"
             return jobs.within(limit, run, lambda: DeadlineExceeded(message, "RUN_TIME_LIMIT"))
         if timeout is None:
             return run
-        return jobs.within(timeout, run, lambda: DeadlineExceeded(f"the run passed its timeout of {timeout:.3g} s"))
+        return jobs.within(timeout, run, lambda: DeadlineExceeded(f"the {what} passed its timeout of {timeout:.3g} s"))
 
     def keep(self, tensors: Sequence[Array]) -> list[str]:
         handles = {new_handle(): tensor for tensor in tensors}
@@ -86,6 +89,8 @@ class Session:
                 self.handles.delete(name)
             elif name in self.tensor_arrays:
                 self.close_tensor_array(name)
+            elif name in self.state.models:
+                self.state.models.delete(name)
 
     def open_private_map(self) -> StagingMap:
         if self.private_map is None:

@@ -12,6 +12,8 @@ from tensorsession._text import format_bytes
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession_server.limits import Limits
+from tensorsession_server.models.library import Library
+from tensorsession_server.models.settings import ModelSettings
 from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.replies import KeptReplies
 from tensorsession_server.sessions.session import Session
@@ -28,18 +30,23 @@ _REMEMBERED_ENDINGS = 10_000
 
 
 class Tenant:
-    def __init__(self, name: str, epoch: int, limits: Limits, server_account: Account) -> None:
+    def __init__(self, name: str, epoch: int, limits: Limits, server_account: Account, models: ModelSettings) -> None:
         self.name = name
         self.epoch = epoch
         self.limits = limits
         self.account = Account("the tenant", limits.max_tenant_memory, "--max-tenant-memory", server_account)
         self.containers = Containers(self.account, limits)
+        self.models = Library(self.account, limits, models)
         self.replies = KeptReplies(self.account, limits.max_kept_replies)
         self.sessions: dict[str, Session] = {}
         self.peers: dict[str, Peer] = {}
         self.storage: Storage | None = None
         self._lease_timers: dict[str, asyncio.TimerHandle] = {}
         self._endings: OrderedDict[str, tuple[str, str]] = OrderedDict()
+
+    def use_storage(self, storage: Storage | None) -> None:
+        self.storage = storage
+        self.models.keeps_content = storage is not None
 
     def require_storage(self, what: str) -> Storage:
         if self.storage is None:

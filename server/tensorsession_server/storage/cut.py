@@ -58,6 +58,8 @@ def _contents(session: Session) -> Iterator[Document]:
         yield {"kind": "graph", "producer": producer, "functions": functions, "entries": nodes}
     if len(session.handles):
         yield {"kind": "handles", "entries": list(session.handles)}
+    for handle, model in session.state.models.items():
+        yield {"kind": "model", "handle": handle, "key": model.key, "name": model.name, "content": model.content}
     yield from _tensor_arrays(session)
     if session.private_map is not None:
         yield {**_map(session.private_map), "kind": "private map"}

@@ -119,6 +119,8 @@ class SnapshotLoader:
         elif kind == "handles":
             for handle, tensor, created in many(row(text, self._tensor, fields.seconds))(document["entries"]):
                 session.handles.add_all({handle: tensor}, created)
+        elif kind == "model":
+            self._model(session, document)
         elif kind == "tensor array":
             self._tensor_array(session, document)
         elif kind == "private map":
@@ -141,6 +143,15 @@ class SnapshotLoader:
         except DecodeError:
             fields.require(False, "a graph that cannot be parsed")
         return graph
+
+    def _model(self, session: Session, document: Document) -> None:
+        """It is loaded at its first call, so that a server which can no longer load it still starts."""
+        name, content = text(document["name"]), maybe(self._tensor)(document["content"])
+        is_bytes = content is not None and content.dtype == "uint8" and content.ndim == 1 and content.flags.c_contiguous
+        fields.require(content is None if name else is_bytes, "a model with no source")
+        model = self._host.tenant(self.sessions[session.id][1]).models.acquire(text(document["key"]), name, content)
+        session.state.models.add(text(document["handle"]), model)
+        model.release()
 
     def _fill_map(self, staging: StagingMap, document: Document) -> None:
         image = maps.read_map_image(document["map"])

@@ -25,8 +25,8 @@ from tensorsession_server.state.values import size_of
 _DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 _MAX_HANDLES_SEEN = 100_000
-# Five lists of this size fit in gRPC's default limit on a reply.
-_MAX_LIST_BYTES = 768 * 1024
+# Six lists of this size fit in gRPC's default limit on a reply.
+_MAX_LIST_BYTES = 640 * 1024
 _TAKERS_NAMED = 3
 
 
@@ -55,6 +55,7 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> pb.ListR
         tensor_array_count=sum(not array.closed for session in sessions for array in session.tensor_arrays.values()),
         map_count=len(maps),
         wait_count=len(waits),
+        model_count=len(tenant.models),
     )
     largest = heapq.nlargest(limit, sessions, key=lambda session: session.account.held)
     _fill(listing.sessions, (_session(session, now) for session in largest))
@@ -62,6 +63,8 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> pb.ListR
     _fill(listing.maps, (_map(staging, place, now) for staging, place in fullest))
     longest = heapq.nsmallest(limit, waits, key=lambda wait: wait.waiter.since)
     _fill(listing.waits, (_wait(wait, takers[wait.place.buffer], now) for wait in longest))
+    if listing.model_count:
+        _fill(listing.models, _models(tenant, limit, now))
     if tensors:
         _fill(listing.handles, _handles(sessions, limit, now))
         _fill(listing.tensor_arrays, _tensor_arrays(sessions, limit, now))
@@ -122,6 +125,21 @@ def _tensor_arrays(sessions: list[Session], limit: int, now: float) -> Iterable[
         if not array.closed
     )
     return heapq.nlargest(limit, islice(listed, MAX_LIMIT), key=lambda entry: entry.held_bytes)
+
+
+def _models(tenant: Tenant, limit: int, now: float) -> Iterable[pb.ListedModel]:
+    users = Counter(
+        model for session in tenant.sessions.values() for model in {model for _, model in session.state.models.items()}
+    )
+    for model in heapq.nlargest(limit, tenant.models, key=lambda model: model.nbytes):
+        yield pb.ListedModel(
+            label=model.key[:8],
+            name=model.name,
+            held_bytes=model.nbytes,
+            sessions=users[model],
+            calls=model.calls,
+            age_seconds=_age(model.created, now),
+        )
 
 
 def _map(staging: StagingMap, place: census.Place, now: float) -> pb.ListedMap:

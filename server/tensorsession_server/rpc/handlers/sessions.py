@@ -46,6 +46,9 @@ def extend_session(call: Call, request: pb.ExtendSessionRequest, response: pb.Ex
 @handles(pb.RunRequest)
 async def run(call: Call, request: pb.RunRequest, response: pb.RunResponse) -> None:
     session = call.use_session(request.session_id)
+    if request.release:
+        session.release(request.release)
+        response.released = True
     fetches, targets, kept = tuple(request.fetches[:]), tuple(request.targets[:]), request.keep[:]
     if kept and max(kept) >= len(fetches):
         raise InvalidArgument(f"keep holds position {max(kept)}, but there are {len(fetches)} fetches, counted from 0")
@@ -91,6 +94,8 @@ def get_stats(call: Call, request: pb.GetStatsRequest, response: pb.GetStatsResp
     response.used_bytes = tenant.account.used
     response.memory_limit = tenant.account.tightest_limit
     response.sessions = len(tenant.sessions)
+    response.models = len(tenant.models)
+    response.model_bytes = sum(model.nbytes for model in tenant.models)
     response.waiters = tenant.containers.waiting_room.count
     maps = ((found, container, name) for container, name, found in tenant.containers if isinstance(found, StagingMap))
     for staging, container, name in islice(maps, _MAX_MAPS_IN_STATS):

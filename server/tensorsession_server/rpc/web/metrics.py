@@ -128,6 +128,7 @@ def _of_state(tenant: Tenant) -> Iterator[Metric]:
         ("handles", "Live handles.", listing.handle_count),
         ("tensor_arrays", "Open TensorArrays.", listing.tensor_array_count),
         ("maps", "Staging maps, shared and private.", listing.map_count),
+        ("models", "Loaded models.", listing.model_count),
         ("waiters", "Blocked operations.", listing.wait_count),
         ("longest_wait_seconds", "The age of the oldest.", listing.waits[0].age_seconds if listing.waits else 0),
     ):

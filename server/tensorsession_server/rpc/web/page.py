@@ -52,7 +52,8 @@ def render(listing: pb.ListResourcesResponse, history: Sequence[Sample], *, live
             {session.label: session.label for session in listing.sessions},
         ),
     )
-    main = tag("main", _figures(listing), _waits(listing), _maps(listing, samples), charts, _sessions(listing))
+    models = _models(listing) if listing.models else None
+    main = tag("main", _figures(listing), _waits(listing), _maps(listing, samples), charts, _sessions(listing), models)
     return "<!doctype html>" + tag("html", head, tag("body", header, main), lang="en")
 
 
@@ -146,3 +147,17 @@ def _sessions(listing: pb.ListResourcesResponse) -> Markup:
         for each in listing.sessions
     ]
     return _table("Sessions", headings, rows, listing.session_count, "There is no session.")
+
+
+def _models(listing: pb.ListResourcesResponse) -> Markup:
+    rows = [
+        (
+            tag("code", each.label),
+            tag("bdi", readings.printable(each.name)) if each.name else tag("span.quiet", "sent by a client"),
+            format_bytes(each.held_bytes),
+            *(f"{n:,}" for n in (each.sessions, each.calls)),
+            format_age(each.age_seconds),
+        )
+        for each in listing.models
+    ]
+    return _table("Models", ("Model", "Name", "#Memory", "#Sessions", "#Calls", "#Age"), rows, listing.model_count, "")

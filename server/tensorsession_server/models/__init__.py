@@ -1,0 +1,1 @@
+"""ONNX models. Nothing imports ONNX Runtime until a model is loaded."""

@@ -1,0 +1,71 @@
+"""What the operator decides about models. Each field is a flag of `tensorsession serve`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorsession._text import quote
+from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+
+def require_extra() -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise FailedPrecondition(
+            "models need ONNX Runtime where the server runs: pip install 'tensorsession[onnx]'", "MISSING_EXTRA"
+        )
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    model_dir: str | None = None
+    model_provider: str = CPU_PROVIDER
+    model_threads: int = 0
+    no_client_models: bool = False
+
+    @property
+    def threads(self) -> int:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.model_threads or usable or 1
+
+    def check(self) -> None:
+        """Refuses at the start what would fail every load."""
+        if self.model_dir:
+            if not os.path.isdir(os.path.expanduser(self.model_dir)):
+                raise FailedPrecondition(f"--model-dir {self.model_dir} is not a directory")
+            require_extra()
+        if self.model_provider != CPU_PROVIDER:
+            require_extra()
+            from tensorsession_server.models import runtime
+
+            runtime.check_provider(self.model_provider)
+
+    def require_client_models(self) -> None:
+        if self.no_client_models:
+            raise FailedPrecondition(
+                "this server has --no-client-models; load one from its --model-dir, by name", "MODEL_REFUSED"
+            )
+
+    def find(self, name: str) -> Path:
+        """The real path of a file in the directory. What lies outside gets the same error as what does not exist."""
+        if not self.model_dir:
+            raise FailedPrecondition(
+                "a model by name needs a server that was started with --model-dir; or send the model's bytes",
+                "NO_MODEL_DIR",
+            )
+        if not name or "\0" in name or name.startswith("/") or ".." in name.split("/"):
+            raise InvalidArgument(
+                f"name {quote(name)} must be a path within --model-dir, with no '..' or leading '/'", "INVALID_NAME"
+            )
+        directory = Path(os.path.realpath(os.path.expanduser(self.model_dir)))
+        path = Path(os.path.realpath(directory / name))
+        if not (path.is_relative_to(directory) and os.path.isfile(path)):
+            raise NotFound(
+                f"--model-dir has no file {quote(name)}; give the name with its suffix, as in 'gpt2/model.onnx'",
+                "UNKNOWN_MODEL",
+            )
+        return path

@@ -1,0 +1,64 @@
+"""What a model takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorsession._codec import MAX_RANK
+from tensorsession._dtypes import STRING, Array, DType, dtype_name
+from tensorsession._text import quote, quote_all
+from tensorsession.errors import InvalidArgument
+from tensorsession_server.state.shapes import PartialShape, compatible
+
+_SAME_NAME = "bool float16 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+_DTYPES = {f"tensor({name})": np.dtype(name) for name in _SAME_NAME.split()}
+_DTYPES |= {"tensor(float)": np.dtype("float32"), "tensor(double)": np.dtype("float64"), "tensor(string)": STRING}
+
+
+class Spec(NamedTuple):
+    dtype: DType
+    shape: PartialShape
+
+
+def read_specs(described: Iterable[Sequence[Any]]) -> dict[str, Spec]:
+    """From ONNX Runtime's name, type and shape for each tensor."""
+    specs = {}
+    for name, kind, shape in described:
+        if kind not in _DTYPES or len(shape or ()) > MAX_RANK:
+            raise InvalidArgument(
+                f"the model's {quote(name)} is {quote(kind)}, but inputs and outputs must be tensors of bool, "
+                f"integers, float16 to float64 or strings, of rank {MAX_RANK} at most; export the model with those",
+                "UNSUPPORTED_DTYPE",
+            )
+        sizes = None if shape is None else tuple(size if type(size) is int and size >= 0 else None for size in shape)
+        specs[name] = Spec(_DTYPES[kind], sizes)
+    return specs
+
+
+class Signature(NamedTuple):
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]
+
+    def check(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> None:
+        for role, names, known in (("input", feeds, self.inputs), ("output", outputs, self.outputs)):
+            for name in names:
+                if name not in known:
+                    message = f"the model has no {role} {quote(name)}; it has {quote_all(known)}"
+                    raise InvalidArgument(message, "UNKNOWN_MODEL_TENSOR")
+        if missing := [name for name in self.inputs if name not in feeds]:
+            raise InvalidArgument(f"the model also needs {quote_all(missing)}", "MISSING_FEED")
+        for name, tensor in feeds.items():
+            dtype, shape = self.inputs[name]
+            if tensor.dtype != dtype:
+                raise InvalidArgument(
+                    f"input {quote(name)} is {dtype_name(tensor.dtype)}, but the model takes {dtype_name(dtype)}; "
+                    "cast it",
+                    "WRONG_DTYPE",
+                )
+            if not compatible(tensor.shape, shape):
+                raise InvalidArgument(
+                    f"input {quote(name)} has shape {tensor.shape}, but the model takes {shape}", "WRONG_SHAPE"
+                )

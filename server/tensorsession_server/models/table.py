@@ -1,0 +1,51 @@
+"""The models that a session has loaded."""
+
+from __future__ import annotations
+
+import secrets
+
+from tensorsession._text import quote
+from tensorsession.errors import InvalidArgument
+from tensorsession_server.models.library import Model
+from tensorsession_server.state.ledger import Account
+
+_ENTRY_OVERHEAD = 1024
+
+
+def new_model_handle() -> str:
+    return f"model-{secrets.token_hex(16)}"
+
+
+class ModelTable:
+    """Each load has a handle of its own, so that one client of a session cannot unload another's by accident."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._models: dict[str, Model] = {}
+
+    def __contains__(self, handle: str) -> bool:
+        return handle in self._models
+
+    def items(self) -> list[tuple[str, Model]]:
+        return list(self._models.items())
+
+    def add(self, handle: str, model: Model) -> None:
+        self._account.charge(_ENTRY_OVERHEAD)
+        self._models[handle] = model.acquire()
+
+    def get(self, handle: str) -> Model:
+        if handle not in self._models:
+            raise InvalidArgument(
+                f"model {quote(handle)} was unloaded, or belongs to another session; load it in this one",
+                "UNKNOWN_MODEL",
+            )
+        return self._models[handle]
+
+    def delete(self, handle: str) -> None:
+        self.get(handle).release()
+        del self._models[handle]
+        self._account.refund(_ENTRY_OVERHEAD)
+
+    def clear(self) -> None:
+        for handle in list(self._models):
+            self.delete(handle)
