@@ -49,7 +49,7 @@ class Outline:
         if self._rest > 0 or not self.data:
             self._rest -= 1
             return None
-        buffers = [express.bytes_of(array) for array in arrays]
+        buffers = [*map(express.bytes_of, arrays)]
         reply = connection.call(ExpressCall(self.data, key, buffers, timeout, changes_state)).message
         _, _, served, outline_bytes, _, key = express.REPLY.unpack_from(reply)
         if not served:

@@ -10,6 +10,7 @@ The form is private, and is used only between a client and a server that have th
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -44,6 +45,7 @@ Spec: TypeAlias = tuple[DType, tuple[int, ...], int]  # with its size in bytes
 Buffer: TypeAlias = bytes | memoryview
 
 
+@functools.lru_cache(MAX_OUTLINES)
 def padded_length(message_bytes: int) -> int:
     """The four bytes of a varint, as a little-endian number."""
     n = message_bytes - _ENVELOPE_BYTES
@@ -81,6 +83,10 @@ def bytes_of(array: Array) -> Buffer:
 
 
 def read_tensors(specs: Sequence[Spec], message: Buffer, start: int, *, writable: bool) -> list[Array]:
+    if len(specs) == 1:
+        dtype, shape, size = specs[0]
+        if 0 < size == len(message) - start < _IN_PLACE_BYTES and dtype.kind != "b":  # with nothing more to check
+            return [np.ndarray(shape, dtype, bytearray(message[start:]))]
     tensors = []
     view = memoryview(message)
     for dtype, shape, size in specs:

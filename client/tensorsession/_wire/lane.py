@@ -27,6 +27,7 @@ SECRET_BYTES = 16
 SPIN_SECONDS = 0.0002 if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) > 1 else 0.0
 
 _VERSION = b"lane1"
+_HEADER_BYTES = HEADER.size
 _READ_BYTES = 64 * 1024
 _MAX_DESCRIPTORS = 8  # one read brings one at most from a peer that keeps to the framing
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
@@ -157,12 +158,11 @@ class FrameReader:
                 os.close(descriptor)
 
     def _parse(self, data: bytes) -> None:
-        position = 0
-        while position + HEADER.size <= len(data):
+        position, end = 0, len(data)
+        while (start := position + _HEADER_BYTES) <= end:
             kind, length, call = HEADER.unpack_from(data, position)
-            start = position + HEADER.size
             position = start + length
-            if kind == MESSAGE and position <= len(data):
+            if kind == MESSAGE and position <= end:
                 self._receiver.on_message(data[start:position])
             elif kind == FILE and not length and self._descriptors:
                 self._receiver.on_file(call, self._descriptors.popleft())

@@ -38,7 +38,7 @@ class _Arriving(NamedTuple):
 class Conversation(Receiver, Generic[Piece]):
     """`pieces` cuts a reply's payloads up for the door, `wake` tells it to write, and `hang_up` to end.
 
-    A door that paces its transfers gives `on_pace`, for the client's reports.
+    A door that can write at once gives `send_now`. One that paces gives `on_pace`, for the client's reports.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class Conversation(Receiver, Generic[Piece]):
         hang_up: Callable[[], None],
         *,
         maps_files: bool = False,
+        send_now: Callable[[bytes], None] | None = None,
         on_pace: Callable[[int], None] | None = None,
     ) -> None:
         self.outbox: Outbox[Piece] = Outbox()
@@ -60,7 +61,7 @@ class Conversation(Receiver, Generic[Piece]):
         self._wake = wake
         self._hang_up = hang_up
         self._peer = Peer(self.end, maps_files=maps_files)
-        self._express = ExpressCalls(tenant)
+        self._express = ExpressCalls(tenant, send_now or self._send)
         self._client = ""
         self._arriving: dict[int, _Arriving] = {}
         self._running: dict[int, Running] = {}
@@ -78,13 +79,9 @@ class Conversation(Receiver, Generic[Piece]):
         if self._peer.ended:
             return
         if data and data[0] == express.TAG:
-            call, reply = self._express.answer(data)
-            if isinstance(reply, Error):
-                self._reply(call, None, reply)
-            else:
-                self.small_calls += 1
-                self.outbox.add_message(reply)
-                self._wake()
+            self.small_calls += 1
+            if failure := self._express.answer(data):
+                self._reply(failure[0], None, failure[1])
             return
         try:
             message = pb.StreamRequest.FromString(data)  # type: ignore[arg-type]
@@ -220,6 +217,10 @@ class Conversation(Receiver, Generic[Piece]):
             if running is not None:
                 self._running.pop(call).leave()
             self._reply(call, None, Cancelled("the call was cancelled"))
+
+    def _send(self, message: bytes) -> None:
+        self.outbox.add_message(message)
+        self._wake()
 
     def _reply(self, call: int, method: Method | None, outcome: Reply | Error) -> None:
         if isinstance(outcome, Reply):

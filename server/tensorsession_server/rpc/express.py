@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
 
@@ -27,18 +27,11 @@ from tensorsession_server.sessions.replies import Reply
 from tensorsession_server.sessions.tenant import Tenant
 from tensorsession_server.state.map_items import Item, Layout
 
+# The key, the outline and the tensors of a reply.
+_Served: TypeAlias = tuple[int, bytes, Sequence[Array]]
 
-class _CallId(NamedTuple):
-    client: str
-    sequence: int
-    acknowledged_below: int
-    retry_of_epoch: int
-
-
-class _Served(NamedTuple):
-    key: int
-    outline: bytes = b""
-    tensors: Sequence[Array] = ()
+_REQUEST_BYTES, _REPLY_BYTES = REQUEST.size, REPLY.size
+_MAX_REQUEST_BYTES = _REQUEST_BYTES + express.MAX_OUTLINE_BYTES + express.MAX_BYTES
 
 
 @functools.lru_cache(express.MAX_OUTLINES)
@@ -50,13 +43,25 @@ def _outline(layout: Layout, *tensors: Any) -> bytes:
 
 
 def _with_tensors(key: int, layout: Layout, tensors: Sequence[Array]) -> _Served | None:
-    size = 0
+    size, kinds = 0, []
     for tensor in tensors:
-        size += express.MAX_BYTES + 1 if tensor.dtype.hasobject else tensor.nbytes
-    if size > express.MAX_BYTES or len(tensors) != len(layout.names) or len(tensors) > express.MAX_OUTLINE_BYTES // 8:
+        dtype = tensor.dtype
+        size += express.MAX_BYTES + 1 if dtype.hasobject else tensor.nbytes
+        kinds.append((dtype, tensor.shape))
+    if size > express.MAX_BYTES or not len(layout.names) == len(kinds) <= express.MAX_OUTLINE_BYTES // 8:
         return None
-    outline = _outline(layout, *[(tensor.dtype, tensor.shape) for tensor in tensors])
-    return _Served(key, outline, tensors) if len(outline) <= express.MAX_OUTLINE_BYTES else None
+    outline = _outline(layout, *kinds)
+    return (key, outline, tensors) if len(outline) <= express.MAX_OUTLINE_BYTES else None
+
+
+def _reply(call: int, key: int, outline: bytes, tensors: Sequence[Array]) -> bytes:
+    parts: list[Buffer] = [b"", outline]
+    size = _REPLY_BYTES + len(outline)
+    for tensor in tensors:
+        parts.append(express.bytes_of(tensor))
+        size += tensor.nbytes
+    parts[0] = REPLY.pack(TAG, padded_length(size), True, len(outline), call, key)
+    return b"".join(parts)
 
 
 class _Outlined:
@@ -73,6 +78,9 @@ class _Outlined:
 
     def serve(self, key: int | None, tensors: list[Array]) -> _Served | None:
         raise NotImplementedError
+
+    def finish(self) -> None:
+        """What is left of a served call, and cannot change its reply."""
 
 
 class _OnMap(_Outlined):
@@ -101,11 +109,12 @@ class _Put(_OnMap):
         if self._replace and key is None:
             return None
         item = Item(key, self._layout, dict(enumerate(tensors)), self._size)
-        return _Served(item.key) if self._map().put_now(item, self._replace) else None
+        return (item.key, b"", ()) if self._map().put_now(item, self._replace) else None
 
 
 class _Pop(_OnMap):
     name = "MapPop"
+    _claimed: list[Item]  # from `serve` to `finish`
 
     def serve(self, key: int | None, tensors: list[Array]) -> _Served | None:
         staging = self._map()
@@ -113,8 +122,14 @@ class _Pop(_OnMap):
         if item is None:
             return None
         served = _with_tensors(item.key, item.layout, [*item.fields.values()])
-        (staging.commit if served else staging.give_back)((item,))
+        if served:
+            self._claimed = [item]
+        else:
+            staging.give_back((item,))
         return served
+
+    def finish(self) -> None:
+        self._staging.commit((self._claimed.pop(),))
 
 
 class _Run(_Outlined):
@@ -144,15 +159,16 @@ class _Run(_Outlined):
 
 
 class ExpressCalls:
-    """Those of one connection."""
+    """Those of one connection. `send` takes each reply."""
 
-    def __init__(self, tenant: Tenant) -> None:
+    def __init__(self, tenant: Tenant, send: Callable[[bytes], None]) -> None:
         self._tenant = tenant
+        self._send = send
         self._outlines: dict[bytes, _Outlined] = {}
 
-    def answer(self, message: Buffer) -> tuple[int, bytes | Error]:
-        """The call's id, and its reply. An error is only for a retry whose first attempt may have been served."""
-        if not REQUEST.size <= len(message) <= REQUEST.size + express.MAX_OUTLINE_BYTES + express.MAX_BYTES:
+    def answer(self, message: Buffer) -> tuple[int, Error] | None:
+        """Sends the reply, or returns the id and error of a retry whose first attempt may have been served."""
+        if not _REQUEST_BYTES <= len(message) <= _MAX_REQUEST_BYTES:
             raise InvalidArgument("the field `express` is private to the Python client")
         _, _, has_key, outline_bytes, call, key, client, sequence, retry_of_epoch = REQUEST.unpack_from(message)
         tenant, caller, started = self._tenant, None, time.perf_counter()
@@ -160,33 +176,39 @@ class ExpressCalls:
             if retry_of_epoch and retry_of_epoch != tenant.epoch:
                 return call, dispatch.server_restarted()
             try:
-                caller = tenant.replies.caller(_CallId(client.decode("latin-1"), sequence, sequence, retry_of_epoch))
+                caller = tenant.replies.find(client.decode("latin-1"), sequence, retry_of_epoch)
             except Error as error:
                 return call, error
             if earlier := caller.calls.get(sequence):
-                if isinstance(earlier, Reply) and earlier.method == "express":
-                    return call, earlier.body
-                return call, InvalidArgument("call_id is in use")
+                if not isinstance(earlier, Reply) or earlier.method != "express":
+                    return call, InvalidArgument("call_id is in use")
+                self._send(earlier.body)
+                return None
         served = None
         if dispatch.express_observers is not None:
-            start = REQUEST.size + outline_bytes
-            outline = bytes(message[REQUEST.size : start])
+            start = _REQUEST_BYTES + outline_bytes
+            outline = bytes(message[_REQUEST_BYTES:start])
             try:
                 outlined = self._outlines.get(outline) or self._learn(outline)
                 tensors = express.read_tensors(outlined.specs, message, start, writable=False)
                 served = outlined.serve(key if has_key else None, tensors)
             except (Error, DecodeError, MemoryError):
                 pass
-        if served is None:
-            return call, REPLY.pack(TAG, padded_length(REPLY.size), False, 0, call, 0)
-        parts = [served.outline, *map(express.bytes_of, served.tensors)]
-        length = padded_length(REPLY.size + sum(map(len, parts)))
-        reply = b"".join((REPLY.pack(TAG, length, True, len(served.outline), call, served.key), *parts))
+        if served is None:  # the ordinary call that follows does the acknowledging
+            self._send(REPLY.pack(TAG, padded_length(_REPLY_BYTES), False, 0, call, 0))
+            return None
+        # The client reads the reply while the books are brought up to date. No other call runs before they are.
+        try:
+            reply = _reply(call, *served)
+            self._send(reply)
+        finally:
+            outlined.finish()
         if caller is not None:
+            tenant.replies.drop_below(caller, sequence)
             tenant.replies.keep(caller, sequence, Reply(reply, None, "express"))
         for observe in dispatch.express_observers or ():
             observe(outlined.name, tenant, started)
-        return call, reply
+        return None
 
     def _learn(self, outline: bytes) -> _Outlined:
         request = express.read_outline(StreamRequest, outline)

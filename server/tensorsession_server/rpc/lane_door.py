@@ -7,8 +7,10 @@ import contextlib
 import hmac
 import logging
 import secrets
+import select
 import socket
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 from tensorsession._dtypes import Array
 from tensorsession._wire import lane, memory
@@ -24,11 +26,13 @@ _MAX_HANDSHAKES = 1024
 _MESSAGES_BYTES_PER_WRITE = 256 * 1024
 _SMALL_REPLY_BYTES = 16 * 1024
 _FRAMES_PER_TURN = 4
+_POLL_SECONDS_PER_TURN = 0.00005
 
 
 class LaneDoor:
     def __init__(self) -> None:
         self.conversations: set[Conversation[Frame]] = set()
+        self._watch = _Watch()
         self._name = secrets.token_bytes(SECRET_BYTES)
         self._offers: dict[str, Offer] = {}
         self._tenants: dict[bytes, Tenant] = {}  # by ticket
@@ -77,7 +81,7 @@ class LaneDoor:
             if tenant is None:
                 connection.close()
         if tenant is not None:
-            _Connection(connection, tenant, self.conversations)
+            _Connection(connection, tenant, self.conversations, self._watch)
 
     async def _handshake(self, connection: socket.socket) -> Tenant | None:
         loop = asyncio.get_running_loop()
@@ -93,13 +97,54 @@ def _frames(call: int, payloads: Sequence[Array]) -> Iterator[Frame]:
     return lane.payload_frames(call, payloads, memory.file_of)
 
 
+class _Watch:
+    """Polls for the next call of a lone client whose calls come back to back, as waking costs as much as one does.
+
+    The loop still turns meanwhile, so nobody else waits long.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._socket: socket.socket | None = None  # the last to be read
+        self._expected_by = 0.0
+        self._next_turn: asyncio.Handle | None = None
+
+    def after_read(self, connection: socket.socket, began: float, read: Callable[[], None]) -> None:
+        self.stop()
+        if connection is self._socket and began < self._expected_by:
+            poll = select.poll()
+            poll.register(connection, select.POLLIN)
+            self._next_turn = self._loop.call_soon(self._poll, poll.poll, read)
+        self._socket, self._expected_by = connection, time.perf_counter() + lane.SPIN_SECONDS
+
+    def stop(self) -> None:
+        if self._next_turn is not None:
+            self._next_turn.cancel()
+            self._next_turn = None
+
+    def _poll(self, poll: Callable[[int], object], read: Callable[[], None]) -> None:
+        turn_ends = time.perf_counter() + _POLL_SECONDS_PER_TURN
+        while not poll(0):
+            if time.perf_counter() > turn_ends:
+                self._next_turn = (
+                    self._loop.call_soon(self._poll, poll, read) if turn_ends < self._expected_by else None
+                )
+                return
+        read()
+
+
 class _Connection:
-    def __init__(self, connection: socket.socket, tenant: Tenant, registry: set[Conversation[Frame]]) -> None:
+    def __init__(
+        self, connection: socket.socket, tenant: Tenant, registry: set[Conversation[Frame]], watch: _Watch
+    ) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, lane.SOCKET_BUFFER_BYTES)
         self._socket = connection
         self._registry = registry
+        self._watch = watch
         self._loop = asyncio.get_running_loop()
-        self._conversation = Conversation(tenant, _frames, self._wake, self._close, maps_files=True)
+        self._conversation = Conversation(
+            tenant, _frames, self._wake, self._close, maps_files=True, send_now=self._send_now
+        )
         self._outbox = self._conversation.outbox
         self._reader = lane.FrameReader(self._conversation, tenant.limits.max_message_size)
         self._unsent: Frame | None = None
@@ -108,7 +153,8 @@ class _Connection:
         self._loop.add_reader(connection, self._read)
 
     def _read(self) -> None:
-        self._in_read = True  # so that the replies to all that one read brings go in one write
+        began = time.perf_counter()
+        self._in_read = True  # so that the ordinary replies to all that one read brings go in one write
         try:
             self._reader.read(self._socket)
             if self._reader.in_frame:  # the rest is likely there already
@@ -124,21 +170,31 @@ class _Connection:
         self._wake()
         if self._outbox.message_bytes > MAX_UNREAD_BYTES:
             self._paused = self._loop.remove_reader(self._socket)
+            self._watch.stop()
+        elif not self._closed:
+            self._watch.after_read(self._socket, began, self._read)
 
     def _wake(self) -> None:
         if self._in_read or self._writing or self._closed:
             return
         outbox = self._outbox
-        if len(outbox.messages) == 1 and not outbox.transfers and outbox.message_bytes < _SMALL_REPLY_BYTES:
-            data, sent = lane.framed(outbox.pop_message()), 0  # the usual case, in the fewest steps
-            try:  # noqa: SIM105
-                sent = self._socket.send(data)
-            except OSError:  # `_write` meets it again
-                pass
-            if sent == len(data):
-                return
+        if len(outbox.messages) == 1:
+            self._send_now(outbox.pop_message())
+        if self._unsent or outbox:
+            self._write()
+
+    def _send_now(self, message: bytes) -> None:
+        """The usual case, in the fewest steps. What it leaves, `_wake` sends."""
+        if self._unsent or self._outbox.messages or len(message) >= _SMALL_REPLY_BYTES:
+            self._outbox.add_message(message)
+            return
+        data, sent = lane.framed(message), 0
+        try:  # noqa: SIM105
+            sent = self._socket.send(data)
+        except OSError:  # `_write` meets it again
+            pass
+        if sent < len(data):
             self._unsent = Frame([data[sent:]])
-        self._write()
 
     def _write(self) -> None:
         try:
@@ -179,6 +235,7 @@ class _Connection:
 
     def _close(self) -> None:
         self._closed = True
+        self._watch.stop()
         self._unsent = None
         self._registry.discard(self._conversation)
         self._loop.remove_reader(self._socket)

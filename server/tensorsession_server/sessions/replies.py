@@ -6,10 +6,11 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tensorsession._dtypes import Array
 from tensorsession.errors import Aborted, Error, InvalidArgument
+from tensorsession.v1.call_pb2 import CallId
 from tensorsession_server.state.ledger import Account
 
 MAX_CLIENTS = 100_000
@@ -17,19 +18,6 @@ MAX_NAME_LENGTH = 64
 # No client retries a call for longer than this.
 RETRY_WINDOW_SECONDS = 3600
 _REPLY_OVERHEAD = 300
-
-
-class CallId(Protocol):
-    """The fields of the message."""
-
-    @property
-    def client(self) -> str: ...
-    @property
-    def sequence(self) -> int: ...
-    @property
-    def acknowledged_below(self) -> int: ...
-    @property
-    def retry_of_epoch(self) -> int: ...
 
 
 class Reply(NamedTuple):
@@ -84,20 +72,26 @@ class KeptReplies:
 
     def caller(self, call_id: CallId) -> Caller:
         """Notes what the call acknowledges. Its earlier attempt, if there was one, is in the result's `calls`."""
-        name, sequence = call_id.client, call_id.sequence
+        caller = self.find(call_id.client, call_id.sequence, call_id.retry_of_epoch)
+        self.drop_below(caller, call_id.acknowledged_below)
+        if call_id.sequence < caller.forgotten_below and call_id.sequence not in caller.calls:  # it acknowledged itself
+            raise not_kept()
+        return caller
+
+    def find(self, name: str, sequence: int, retry_of_epoch: int) -> Caller:
+        """As `caller`, but it acknowledges nothing."""
         now = time.monotonic()
         caller = self._callers.get(name)
         if caller is not None:
             self._callers.move_to_end(name)
         elif not 0 < len(name) <= MAX_NAME_LENGTH or not sequence:
             raise InvalidArgument(f"call_id needs a client of 1 to {MAX_NAME_LENGTH} bytes, and a sequence from 1")
-        elif call_id.retry_of_epoch and now < self._unsure_until:
+        elif retry_of_epoch and now < self._unsure_until:
             raise not_kept()
         else:
             self._forget_callers(now)
             caller = self._callers[name] = Caller()
         caller.last_seen = now
-        self._acknowledge(caller, call_id.acknowledged_below)
         if sequence < caller.forgotten_below and sequence not in caller.calls:
             raise not_kept()
         return caller
@@ -105,7 +99,7 @@ class KeptReplies:
     def acknowledge(self, call_id: CallId) -> None:
         caller = self._callers.get(call_id.client)
         if caller is not None:
-            self._acknowledge(caller, call_id.acknowledged_below)
+            self.drop_below(caller, call_id.acknowledged_below)
 
     def keep(self, caller: Caller, sequence: int, outcome: Reply | Error) -> None:
         size = _REPLY_OVERHEAD
@@ -130,7 +124,7 @@ class KeptReplies:
         while self._sizes and self.nbytes > goal:
             self._drop(*next(iter(self._sizes)))
 
-    def _acknowledge(self, caller: Caller, below: int) -> None:
+    def drop_below(self, caller: Caller, below: int) -> None:
         if below > caller.forgotten_below:
             caller.forgotten_below = below
         for sequence in [*caller.calls] if below else ():
@@ -155,5 +149,5 @@ class KeptReplies:
                 self._callers.move_to_end(name)
                 continue
             self._unsure_until = max(self._unsure_until, caller.last_seen + RETRY_WINDOW_SECONDS)
-            self._acknowledge(caller, 2**64)
+            self.drop_below(caller, 2**64)
             del self._callers[name]
