@@ -20,7 +20,7 @@ from tensorsession_server.storage.cut import records_of, take_cut
 from tensorsession_server.storage.directory import load
 from tensorsession_server.storage.record_file import Record, RecordFile
 
-STATE = Path(__file__).with_name("format_1") / "state"
+STATE = Path(__file__).with_name("format_2") / "state"
 CASES = int(os.environ.get("TENSORSESSION_FUZZ_CASES", 300))
 ODD_VALUES = [None, True, -1, 0, 1, 7, 2**31, 2**62, -(2**63), 2**200, 1.5, float("nan"), "", "map", "string", "\ud800"]
 ODD_VALUES += [[], {}, [[]], [2**40, 2**40], [0] * 70, "variant", "more"]

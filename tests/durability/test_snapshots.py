@@ -5,7 +5,6 @@ import contextlib
 import json
 import shutil
 import sqlite3
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -18,10 +17,10 @@ from support import every_state
 from support.graphs import const, graph, node
 from support.restarts import StoringServer
 from support.state_ops import add, do, read, variable
+from support.stored_formats import FIXTURES, HAS_ONNX, check_2
 from tensorsession import errors
 from tensorsession.v1 import graph_pb2, session_pb2, tensorflow_master_pb2
-
-FORMAT_1 = Path(__file__).with_name("format_1")
+from tensorsession_server.storage.record_file import FORMAT
 
 
 def told_of_a_crash(session):
@@ -52,18 +51,22 @@ def test_a_crash_goes_back_to_the_last_snapshot_and_says_so_once(stored, session
     every_state.check(session, stored.stub(), known)
 
 
-def test_a_directory_of_format_1_opens_whole(tmp_path):
-    known = json.loads((FORMAT_1 / "known.json").read_text())
-    server = StoringServer(shutil.copytree(FORMAT_1 / "state", tmp_path / "state"))
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_directory_of_each_format_opens_whole(tmp_path, number):
+    folder = shutil.copytree(FIXTURES / f"format_{number}", tmp_path / "fixture")
+    known = json.loads((folder / "known.json").read_text())
+    server = StoringServer(folder / "state", *(("--model-dir", folder) if HAS_ONNX else ()))
     try:
         with ts.connect(server.target, session_id=known["session"]) as session:
             every_state.check(session, server.stub(), known)
+            if number >= 2:
+                check_2(session, known)
     finally:
         server.stop()
 
 
 def test_a_journal_of_format_1_takes_versions_and_says_so_to_older_releases(tmp_path):
-    server = StoringServer(shutil.copytree(FORMAT_1 / "state", tmp_path / "state"))
+    server = StoringServer(shutil.copytree(FIXTURES / "format_1" / "state", tmp_path / "state"))
     try:
         with ts.connect(server.target) as session:
             durable = session.staging_map(shared_name="durable")

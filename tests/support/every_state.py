@@ -1,6 +1,7 @@
 """One of each kind of state, and the checks that it is all there.
 
-tests/durability/format_1 was written by `fill`, and must pass `check` for ever: a new kind of state gets a new pair.
+Each tests/durability/format_N has what `fill` writes, and must pass `check` for ever. A new kind of state gets a new
+pair, in stored_formats.py.
 """
 
 import ml_dtypes

@@ -1,0 +1,74 @@
+"""The directories in tests/durability/format_N, and what each format added to `every_state`.
+
+To write the fixture of a new format, add its pair here, and in tests/ run `python -m support.stored_formats`.
+"""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorsession as ts
+from support import every_state
+from support.graphs import const, graph, node
+from support.restarts import StoringServer
+from tensorsession._codec import encode_tensor
+from tensorsession.v1.model_pb2 import LoadModelRequest
+from tensorsession_server.storage.record_file import FORMAT
+
+FIXTURES = Path(__file__).parents[1] / "durability"
+HAS_ONNX = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+
+
+def fill_2(session, stub, folder):
+    """Versions of map items, a model that a client sent, and one from `folder`, which is the --model-dir."""
+    from support.onnx_models import WEIGHTS, accumulator
+
+    versions = {}
+    for name in ("weights", "durable weights"):
+        weights = session.staging_map(shared_name=name, durable=name != "weights")
+        weights.put_many({0: 1.0, 1: 1.0})
+        weights.put(0, 2.0, replace=True)
+        versions[name] = [weights.peek_newer(key).version for key in (0, 1)]
+    (folder / "named.onnx").write_bytes(accumulator(-WEIGHTS).SerializeToString())
+    sent = LoadModelRequest(session_id=session.id)
+    encode_tensor(np.frombuffer(accumulator().SerializeToString(), np.uint8), sent.content)
+    nodes = [const("row", [[1, 2, 3]], np.float32), const("state", 0, np.float32)]
+    for name, request in {"sent": sent, "named": LoadModelRequest(session_id=session.id, name="named.onnx")}.items():
+        nodes += (
+            const(f"{name}/model", stub.LoadModel(request).model.encode(), object),
+            node(name, "CallModel", f"{name}/model", "row", "state", input_names=["x", "state.in"], output_names=["y"]),
+        )
+    session.extend(graph(*nodes))
+    return {"versions": versions}
+
+
+def check_2(session, known):
+    for name, versions in known["versions"].items():
+        weights = session.staging_map(shared_name=name)
+        assert [weights.peek_newer(key, timeout=0).version for key in (0, 1)] == versions
+        assert weights.pop_many(2, timeout=0) == [(0, 2.0), (1, 1.0)]
+        weights.put(0, 3.0)
+        assert weights.peek_newer(0).version > versions[0]
+    assert session.stats().models == 2
+    if not HAS_ONNX:
+        pytest.skip("all is there, but to call the models needs the onnx extra")
+    assert [each.tolist() for each in session.run(["sent", "named"]).outputs] == [[[16, 22]], [[-16, -22]]]
+
+
+def write_fixture():
+    folder = FIXTURES / f"format_{FORMAT}"
+    folder.mkdir()  # one that exists is never written again
+    server = StoringServer(folder / "state", "--model-dir", folder)
+    try:
+        with ts.connect(server.target, close_on_exit=False) as session:
+            known = fill_2(session, server.stub(), folder) | every_state.fill(session, server.stub())
+    finally:
+        server.stop()
+    (folder / "known.json").write_text(json.dumps(known, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    write_fixture()
