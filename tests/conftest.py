@@ -8,6 +8,7 @@ import pytest
 
 import tensorsession as ts
 from support.servers import RunningServer
+from support.shards import RunningShards
 from tensorsession.v1 import tensorflow_master_pb2
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -26,13 +27,31 @@ def _shared_server():
     running.stop()
 
 
+@pytest.fixture(scope="session")
+def _shared_shards():
+    running = RunningShards(3)
+    yield running
+    running.stop()
+
+
 @pytest.fixture
 def server(_shared_server):
     """One server for all tests, with nothing left in it by earlier ones."""
     yield _shared_server
-    with ts.connect(_shared_server.target) as session:
+    _empty(_shared_server.target)
+
+
+@pytest.fixture
+def shards(_shared_shards):
+    """The same, for a cluster of three."""
+    yield _shared_shards
+    _empty(_shared_shards.target)
+
+
+def _empty(target):
+    with ts.connect(target) as session:
         containers = {"", *(found.container for found in session.stats().maps)}
-    with grpc.insecure_channel(_shared_server.target, [("grpc.enable_http_proxy", 0)]) as channel:
+    with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
         request = tensorflow_master_pb2.MasterResetRequest(container=containers)
         channel.unary_unary("/tensorflow.MasterService/Reset")(request.SerializeToString())
 

@@ -18,7 +18,7 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> Address:
+    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> Address:
         """A bare port, or ":port", is on loopback. A bare host has the default port."""
         tidy = text.strip().lower() if isinstance(text, str) else ""
         match = _ADDRESS.fullmatch(f":{tidy}" if tidy.isdigit() else tidy)
@@ -26,7 +26,7 @@ class Address(NamedTuple):
             raise InvalidArgument(
                 f"{quote(str(text))} is not an address; write it like localhost:{DEFAULT_PORT} or [::1]:{DEFAULT_PORT}"
             )
-        return cls(match[1].strip("[]") or "127.0.0.1", DEFAULT_PORT if match[2] is None else int(match[2]))
+        return cls(match[1].strip("[]") or "127.0.0.1", default_port if match[2] is None else int(match[2]))
 
     @property
     def is_loopback(self) -> bool:

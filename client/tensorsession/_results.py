@@ -85,6 +85,7 @@ class MapStats:
     memory_limit: int | None
     ordered: bool
     durable: bool
+    partitioned: bool
     closed: bool
     size: int
     incomplete_size: int
@@ -127,7 +128,8 @@ class Stats:
     """What the server holds for this tenant, and then for this session.
 
     `held_bytes` is the tensors in all state, each counted once. `used_bytes`, which `memory_limit` bounds, adds kept
-    replies, `model_bytes`, graphs, transfers, runs in progress and bookkeeping.
+    replies, `model_bytes`, graphs, transfers, runs in progress and bookkeeping. In a cluster these are sums over the
+    shards, less the `missing_shards`, which did not answer.
     """
 
     held_bytes: int
@@ -139,6 +141,7 @@ class Stats:
     maps: tuple[MapStats, ...]
     models: int
     model_bytes: int
+    missing_shards: tuple[int, ...]
     session_held_bytes: int
     handles: int
     tensor_arrays: int

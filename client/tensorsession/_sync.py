@@ -154,14 +154,16 @@ class Session(session.SessionBase):
         memory_limit: int | str | None = None,
         ordered: bool | None = None,
         durable: bool | None = None,
+        partitioned: bool | None = None,
     ) -> StagingMap:
         """The map of this name, which all sessions share and which outlives them; with no name, this session's own.
 
         Puts wait while it has `capacity` items or `memory_limit` bytes (such as "2GiB"); 0 is no limit. A setting
         is unset until some client states it, and to state another is an error. A `durable` map has each change on
-        disk before the call returns; it needs a `shared_name`, and a server with `--state-dir`.
+        disk before the call returns; it needs a `shared_name`, and a server with `--state-dir`. In a cluster, a
+        `partitioned` map is spread by key over all shards, and its limits and its order hold on each shard alone.
         """
-        settings = shared_name, container, capacity, memory_limit, ordered, durable
+        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned
         return drive(self._connection, staging_map.open_map(StagingMap, self._client, *settings))
 
     def load_model(

@@ -139,9 +139,10 @@ class Session(session.SessionBase):
         memory_limit: int | str | None = None,
         ordered: bool | None = None,
         durable: bool | None = None,
+        partitioned: bool | None = None,
     ) -> StagingMap:
         """As `tensorsession.Session.staging_map`."""
-        settings = shared_name, container, capacity, memory_limit, ordered, durable
+        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned
         return await await_operation(self._connection, staging_map.open_map(StagingMap, self._client, *settings))
 
     async def load_model(

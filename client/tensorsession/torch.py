@@ -74,7 +74,8 @@ class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         # Pops, and no takes: a DataLoader suspends one worker until another has filled its batch, and what the first
         # had taken would keep the room in a bounded map that the other is waiting for.
         forked = os.getpid() != _IMPORTING_PROCESS
-        if self._map is not None and (not forked or self._map._connection.transport == "local"):
+        needs_no_grpc = self._map and self._map._connection.transport == "local" and self._map._router is None
+        if self._map is not None and (not forked or needs_no_grpc):
             pairs = pops(self._map, self._timeout)
         else:
             pairs = (self._location.relayed_pops if forked else self._location.pops)(self._timeout)

@@ -26,6 +26,10 @@ def machine_memory() -> int:
     return min(limits)
 
 
+def default_max_memory() -> int:
+    return machine_memory() * 7 // 10
+
+
 def _limit(default: float, unit: Literal["bytes", "count", "seconds"], meaning: str) -> Any:
     return field(default=default, metadata={"unit": unit, "help": meaning})
 

@@ -3,12 +3,23 @@ import pytest
 from tensorsession._wire.memory import HAS_FILES
 
 
-@pytest.fixture(params=["local", "stream", "unary"])
-def transport(request):
-    """Every test in this folder runs on each transport."""
-    if request.param == "local" and not HAS_FILES:
+def pytest_generate_tests(metafunc):
+    """Every test in this folder runs on each transport, and those of maps in a cluster too."""
+    if "way" in metafunc.fixturenames:
+        on_maps = metafunc.definition.path.name.startswith("test_map")
+        metafunc.parametrize("way", ["local", "stream", "unary", *["cluster auto", "cluster unary"] * on_maps])
+
+
+@pytest.fixture
+def transport(way):
+    if way == "local" and not HAS_FILES:
         pytest.skip("the local lane needs Linux")
-    return request.param
+    return way.removeprefix("cluster ")
+
+
+@pytest.fixture
+def server(server, way, request):
+    return request.getfixturevalue("shards") if way.startswith("cluster") else server
 
 
 @pytest.fixture

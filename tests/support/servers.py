@@ -9,15 +9,21 @@ COMMAND = [sys.executable, "-m", "tensorsession_server"]
 
 
 class RunningServer:
-    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None, membership=None):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        command = [*COMMAND, "serve", "--json", "--listen", listen, *map(str, flags)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env)
+        command = [*COMMAND, "shard" if membership else "serve", "--json", "--listen", listen, *map(str, flags)]
+        pipes = {"stdin": subprocess.PIPE if membership else None, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, stderr=self._log, text=True, env=env, **pipes)
+        if membership:
+            self.tell(membership)
         with self.process.stdout as output:
             line = output.readline()
         assert line, f"the server did not start: {self.log()}"
         self.announcement = json.loads(line)
         self.target = self.announcement["listening"]
+
+    def tell(self, news):
+        print(json.dumps(news), file=self.process.stdin, flush=True)
 
     def log(self):
         self._log.seek(0)
@@ -26,6 +32,8 @@ class RunningServer:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
 
     def stop(self):
         """Ends it as an operator would, and fails the test if it met a fault of its own on the way."""

@@ -10,6 +10,9 @@ from typing import Any, NoReturn
 
 from tensorsession._address import Address
 from tensorsession._arguments import duration, set_duration, text
+from tensorsession._cluster.maps import MapRouter
+from tensorsession._cluster.placement import shard_of_session
+from tensorsession._cluster.shards import Shards
 from tensorsession._codec import Payloads
 from tensorsession._credentials import Credentials, Tls
 from tensorsession._embedded import EmbeddedServer
@@ -54,6 +57,7 @@ class Client:
         self.sent_nodes = SentNodes()
         self.closed = False
         self.close_on_exit = close_on_exit
+        self.router: MapRouter | None = None  # in a cluster, it takes calls straight to a shared map's shards
         self._made_session = session_id is None
         self._embedded: EmbeddedServer | None = None
         with contextlib.ExitStack() as undo:
@@ -63,9 +67,14 @@ class Client:
                 address, repatience = self._embedded.address, 0  # if it has died, it will not be back
             else:
                 address = Address.parse(target)
-            self.connection = Connection(Dialer(address, transport, credentials), patience, repatience)
-            undo.callback(self.connection.close)
-            self.target = str(address)
+            dialer = Dialer(address, transport, credentials)
+            self.connection = Connection(dialer, patience, repatience)
+            # Plain calls all go to one address, and that shard passes them on.
+            if dialer.directory is not None and transport != "unary":
+                self.router = MapRouter(Shards(dialer, repatience, self.connection))
+                home = shard_of_session(text(session_id or "", "session_id"), dialer.directory.count)
+                self.connection = self.router.shards.connection(dialer.shard if home is None else home)
+            undo.callback(self._disconnect)
             if session_id is None:
                 reply = self.connection.call(Call(_create_request(lease, close_on_exit))).message
                 self.session_id: str = reply.session_id
@@ -76,6 +85,10 @@ class Client:
         self._lease: float = reply.lease.ToNanoseconds() / 1e9
         self._keeper: Keeper | None = Keeper(self.connection, self.session_id, self._lease)
         _open.add(self)
+
+    @property
+    def target(self) -> str:
+        return str(self.connection.address)
 
     @property
     def keeper(self) -> Keeper:
@@ -103,13 +116,16 @@ class Client:
                         call.persistent = False
                         self.connection.call(call)
         finally:
-            self.connection.close()
+            self._disconnect()
             if self._embedded is not None:
                 self._embedded.stop()
 
+    def _disconnect(self) -> None:
+        (self.router.shards if self.router else self.connection).close()
+
     def after_fork(self) -> None:
         """The child can use the session, but it is the parent's to close."""
-        self.connection.after_fork()
+        (self.router.shards if self.router else self.connection).after_fork()
         if self._embedded is not None:
             self._embedded.disown()
         if self._keeper is not None:

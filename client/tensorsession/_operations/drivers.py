@@ -32,7 +32,7 @@ def drive(connection: Connection, operation: Op[T]) -> T:
         step = next(operation)
         while True:
             try:
-                answer = connection.call(step) if isinstance(step, Call) else step.result()
+                answer = (step.connection or connection).call(step) if isinstance(step, Call) else step.result()
             except BaseException as error:
                 step = operation.throw(error)
             else:
@@ -73,22 +73,25 @@ class _Submitted(Future[T]):
                 self.set_exception(error)
         else:
             if not isinstance(step, Call):
-                step.add_done_callback(lambda done: self._advance(done.exception() or done.result()))
-                return
-            self._call = step
-            try:
-                self._connection.submit(step, self._advance)
-            except Exception as error:
-                self._advance(error)
+                step.add_done_callback(self._advance_after)
+            else:
+                self._call = step
+                try:
+                    (step.connection or self._connection).submit(step, self._advance)
+                except Exception as error:
+                    self._advance(error)
             if self.cancelled():
                 self._abandon()
+
+    def _advance_after(self, done: Future[Any]) -> None:
+        self._advance(done.exception() or done.result())
 
     def _abandon(self) -> None:
         call, self._call = self._call, None
         if call is not None:
-            self._connection.abandon(call)
-            with contextlib.suppress(ValueError):  # its answer has just come, and it is running
-                self._operation.close()
+            (call.connection or self._connection).abandon(call)
+        with contextlib.suppress(ValueError):  # its answer has just come, and it is running
+            self._operation.close()
 
 
 def submit(connection: Connection, operation: Op[T]) -> Future[T]:

@@ -120,8 +120,10 @@ def put(
         signature = ("replace", signature)
 
     def build() -> StreamRequest | None:
+        if self._express_ref is None:
+            return None
         request = StreamRequest()
-        request.map_put.map.CopyFrom(self._ref)
+        request.map_put.map.CopyFrom(self._express_ref)
         request.map_put.replace = bool(replace)
         request.map_put.item.form = form
         return request if _describe_all(names, arrays, request.map_put.item.fields) else None
@@ -135,7 +137,7 @@ def pop(self: StagingMapBase, key: Any = None, *, timeout: Any = None) -> tuple[
     if not self._connection.express or not _plain(key, timeout):
         return None
     outline = self._outlines.get("pop") or _outline(
-        self._outlines, "pop", lambda: StreamRequest(map_pop={"map": self._ref})
+        self._outlines, "pop", lambda: StreamRequest(map_pop={"map": self._express_ref}) if self._express_ref else None
     )
     return outline.call(self._connection, key, (), timeout) if outline else None
 

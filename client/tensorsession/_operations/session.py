@@ -11,6 +11,7 @@ from tensorsession._arguments import byte_count, integer, text
 from tensorsession._arrays import as_array
 from tensorsession._dtypes import Array
 from tensorsession._handle import Handle, attach
+from tensorsession._operations import staging_map
 from tensorsession._operations.client import Attached
 from tensorsession._operations.drivers import Op
 from tensorsession._operations.tensors import read_handle, read_tensor, write_tensor
@@ -18,7 +19,7 @@ from tensorsession._results import MapClearResult, MapStats, Stats, from_fields
 from tensorsession._transport.calls import Call
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import session_pb2 as pb
-from tensorsession.v1.staging_map_pb2 import MapClearRequest, MapRef
+from tensorsession.v1.staging_map_pb2 import MapRef
 
 
 class SessionBase(Attached):
@@ -128,7 +129,7 @@ def map_clear(
     byte_count(memory_limit, "memory_limit")
     ref = MapRef(container=text(container, "container"), shared_name=text(shared_name, "shared_name"))
     ref.session_id = self._client.session_id
-    return from_fields(MapClearResult, (yield Call(MapClearRequest(map=ref))).message)  # type: ignore[no-any-return]
+    return (yield from staging_map.clear(staging_map.StagingMapBase(self._client, ref)))
 
 
 def snapshot(self: Attached) -> Op[None]:
@@ -145,6 +146,7 @@ def stats(self: Attached) -> Op[Stats]:
         Stats,
         reply,
         maps=tuple(from_fields(MapStats, described) for described in reply.maps),
+        missing_shards=tuple(reply.missing_shards),
         session_held_bytes=reply.session.held_bytes,
         handles=reply.session.handles,
         tensor_arrays=reply.session.tensor_arrays,

@@ -8,11 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from tensorsession._arguments import INT32_MAX, byte_count, duration, integer, set_duration, text
+from tensorsession._cluster import takes
+from tensorsession._cluster.messages import has_handles
+from tensorsession._codec import Payloads
 from tensorsession._operations import map_items
 from tensorsession._operations.client import Attached, Client
 from tensorsession._operations.drivers import Op
 from tensorsession._results import MapClearResult, MapStats, VersionedItem, from_fields
 from tensorsession._transport.calls import Call
+from tensorsession._transport.link import Answer
 from tensorsession._wire.methods import MAX_MESSAGE_BYTES
 from tensorsession.errors import Error, InvalidArgument, Unimplemented
 from tensorsession.v1 import staging_map_pb2 as pb
@@ -23,6 +27,17 @@ class StagingMapBase(Attached):
         super().__init__(client)
         self._ref = ref
         self._outlines: dict[Any, Any] = {}  # of its express calls
+        self._router = client.router if ref.shared_name else None
+        self._express_ref: pb.MapRef | None = ref  # None for a map that is on many shards
+        if self._router is not None:
+            self._connection, self._express_ref = self._router.direct(ref) or (client.connection, None)
+
+    def _call(self, request: Any, payloads: Payloads | None = None, timeout: float | None = None) -> Op[Answer]:
+        if self._router is None or has_handles(request):  # only the session's shard knows its handles
+            call = Call(request, payloads, timeout)
+            call.connection = self._client.connection
+            return (yield call)  # type: ignore[no-any-return]
+        return (yield from self._router.call(request, payloads or (), timeout))
 
     def _request(self, kind: Any) -> Any:
         request = kind()
@@ -53,6 +68,7 @@ def open_map(
     memory_limit: int | str | None,
     ordered: bool | None,
     durable: bool | None,
+    partitioned: bool | None,
 ) -> Op[M]:
     ref = pb.MapRef(
         session_id=client.session_id,
@@ -65,7 +81,12 @@ def open_map(
         ref.ordered = bool(ordered)
     if durable is not None:
         ref.durable = bool(durable)
-    yield Call(pb.MapStatsRequest(map=ref))
+    if partitioned is not None:
+        ref.partitioned = bool(partitioned)
+    if client.router is not None and ref.shared_name:
+        yield from client.router.open(ref)
+    else:
+        yield Call(pb.MapStatsRequest(map=ref))
     return kind(client, ref)
 
 
@@ -93,7 +114,7 @@ def put(
         if isinstance(fields, str):
             raise InvalidArgument(f"fields must be a list of names, not the string {fields!r}")
         request.all_fields.extend([text(name, "each of fields") for name in fields])
-    return (yield Call(request, payloads, duration(timeout))).message.key  # type: ignore[no-any-return]
+    return (yield from self._call(request, payloads, duration(timeout))).message.key  # type: ignore[no-any-return]
 
 
 def put_many(
@@ -107,14 +128,14 @@ def put_many(
     request, payloads = self._request(pb.MapPutManyRequest), self._client.new_payloads()
     request.replace = bool(replace)
     map_items.write_items(list(items.items() if isinstance(items, Mapping) else items), request, payloads)
-    return list((yield Call(request, payloads, duration(timeout))).message.keys)
+    return list((yield from self._call(request, payloads, duration(timeout))).message.keys)
 
 
 def peek(self: StagingMapBase, key: int, *, timeout: float | None = None) -> Op[tuple[int, Any]]:
     """Waits for the item with this key, and returns (key, item). The item stays in the map."""
     request = self._request(pb.MapPeekRequest)
     request.key = integer(key, "key")
-    answer = yield Call(request, None, duration(timeout))
+    answer = yield from self._call(request, None, duration(timeout))
     return map_items.read_item(answer.message.item, answer)
 
 
@@ -125,7 +146,7 @@ def peek_newer(self: StagingMapBase, key: int, version: int = 0, *, timeout: flo
     """
     request = self._request(pb.MapPeekRequest)
     request.key, request.newer_than = integer(key, "key"), integer(version, "version", 0)
-    answer = yield Call(request, None, duration(timeout))
+    answer = yield from self._call(request, None, duration(timeout))
     if not answer.message.version:
         raise Unimplemented(f"the server at {self._client.target} is of a release with no versions; upgrade it")
     key, item = map_items.read_item(answer.message.item, answer)
@@ -141,7 +162,7 @@ def pop(self: StagingMapBase, key: int | None = None, *, timeout: float | None =
     request = self._consuming(pb.MapPopRequest)
     if key is not None:
         request.key = integer(key, "key")
-    answer = yield Call(request, None, duration(timeout))
+    answer = yield from self._call(request, None, duration(timeout))
     return map_items.read_item(answer.message.item, answer)
 
 
@@ -154,7 +175,7 @@ def _batch_request(self: StagingMapBase, kind: Any, count: int) -> Any:
 def pop_many(self: StagingMapBase, count: int, *, timeout: float | None = None) -> Op[list[tuple[int, Any]]]:
     """Waits for `count` items, and removes them all at once. The last batch of a closed map may be short."""
     return map_items.read_items(
-        (yield Call(_batch_request(self, pb.MapPopManyRequest, count), None, duration(timeout)))
+        (yield from self._call(_batch_request(self, pb.MapPopManyRequest, count), None, duration(timeout)))
     )
 
 
@@ -169,27 +190,35 @@ def take(
     request = _batch_request(self, pb.MapTakeRequest, count)
     request.min_count, request.take_id, request.client = min_count, secrets.token_hex(8), self._connection.client
     set_duration(request.give_back_after, duration(give_back_after, "give_back_after"))
+    name = request.take_id
     try:
-        return Taken(request.take_id, map_items.read_items((yield Call(request, None, duration(timeout)))))
+        answer = yield from self._call(request, None, duration(timeout))
+        name = answer.message.take_id
+        return Taken(name, map_items.read_items(answer))
     except Error:
         raise
     except BaseException:  # given up on, though the items may be on their way
-        self._client.keeper.defer(give_back(self, request.take_id))
+        self._client.keeper.defer(give_back(self, name))
         raise
 
 
 def commit(self: StagingMapBase, take_id: str, count: int | None = None) -> Op[None]:
-    yield Call(pb.MapCommitRequest(session_id=self._client.session_id, take_id=take_id, count=count))
+    if self._router is not None:
+        yield from takes.commit(self._router.shards, take_id, count)
+    else:
+        yield Call(pb.MapCommitRequest(session_id=self._client.session_id, take_id=take_id, count=count))
 
 
 def give_back(self: StagingMapBase, take_id: str) -> Op[None]:
+    if self._router is not None:
+        return (yield from takes.give_back(self._router.shards, take_id))
     with contextlib.suppress(Error):  # with no session or no connection, the server has given them back itself
         yield Call(pb.MapGiveBackRequest(session_id=self._client.session_id, take_id=take_id), persistent=False)
 
 
 def stats(self: StagingMapBase) -> Op[MapStats]:
     """Its settings, what it holds, and who waits."""
-    return from_fields(MapStats, (yield Call(self._request(pb.MapStatsRequest))).message.stats)  # type: ignore[no-any-return]
+    return from_fields(MapStats, (yield from self._call(self._request(pb.MapStatsRequest))).message.stats)  # type: ignore[no-any-return]
 
 
 def size(self: StagingMapBase) -> Op[int]:
@@ -204,14 +233,14 @@ def incomplete_size(self: StagingMapBase) -> Op[int]:
 
 def clear(self: StagingMapBase) -> Op[MapClearResult]:
     """Empties it, as `Session.map_clear` does."""
-    return from_fields(MapClearResult, (yield Call(self._request(pb.MapClearRequest))).message)  # type: ignore[no-any-return]
+    return from_fields(MapClearResult, (yield from self._call(self._request(pb.MapClearRequest))).message)  # type: ignore[no-any-return]
 
 
 def close(self: StagingMapBase) -> Op[None]:
     """Refuses all puts from now on, for every client. Consumers get what is left, then `OutOfRange`."""
-    yield Call(self._request(pb.MapCloseRequest))
+    yield from self._call(self._request(pb.MapCloseRequest))
 
 
 def delete(self: StagingMapBase) -> Op[None]:
     """Removes the map, with its items and settings. Its blocked calls get `Aborted`; a later call makes it anew."""
-    yield Call(self._request(pb.MapDeleteRequest))
+    yield from self._call(self._request(pb.MapDeleteRequest))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import EncodeError
 
@@ -17,6 +17,9 @@ from tensorsession._wire import express
 from tensorsession._wire.methods import METHODS_BY_REQUEST, field_tag
 from tensorsession.errors import Error, ResourceExhausted
 from tensorsession.v1.session_pb2 import RunRequest
+
+if TYPE_CHECKING:
+    from tensorsession._transport.connection import Connection
 
 _TIMEOUT_TAG = field_tag(RunRequest.TIMEOUT_FIELD_NUMBER)  # the same in every request that has one
 _ENVELOPE_BYTES = 256
@@ -32,6 +35,10 @@ class Call:
     orphaned: Callable[[Any], None] | None = None
     # Whether it waits for a server that cannot be reached.
     persistent = True
+    # Whether another shard would do, so that it waits for one that cannot be reached only if that may have got it.
+    movable = False
+    # Where it goes, if not to the server of its session.
+    connection: Connection | None = None
     outcome: Answer | Error | None = None
     callback: Callable[[Answer | Error], None] | None = None
     wake: queue.SimpleQueue[None] | None = None

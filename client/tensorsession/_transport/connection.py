@@ -14,13 +14,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from tensorsession._address import Address
 from tensorsession._text import format_bytes
 from tensorsession._transport.call_ids import Slots
 from tensorsession._transport.calls import Call
 from tensorsession._transport.dialer import Dialer
 from tensorsession._transport.link import Answer, Link, LinkBroken, inherited_links
 from tensorsession._wire import express
-from tensorsession._wire.methods import DRAINING
+from tensorsession._wire.methods import DRAINING, MAX_MESSAGE_BYTES
 from tensorsession.errors import Cancelled, DeadlineExceeded, Error, NotFound, ResourceExhausted, Unavailable
 
 _DIAL_SECONDS = 5.0
@@ -29,12 +30,16 @@ _SILENCE_SECONDS = 10.0
 
 
 class Connection:
-    def __init__(self, dialer: Dialer, timeout: float, reconnect_timeout: float) -> None:
-        self.address = dialer.address
+    def __init__(self, dialer: Dialer, timeout: float | None, reconnect_timeout: float) -> None:
+        """Dials for up to `timeout` seconds. With None, its first call does."""
+        self.transport, self.epoch, self.max_message_bytes, self.express = "stream", 0, MAX_MESSAGE_BYTES, False
+        self.unreachable = False  # as its last dial found
         self.reconnect_timeout = reconnect_timeout
         self._dialer = dialer
         self._closed = False
         self._reset()
+        if timeout is None:
+            return
         give_up = time.monotonic() + timeout
         while self._link is None:
             try:
@@ -63,6 +68,10 @@ class Connection:
         self._background_wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._last_heard = time.monotonic()
         self._failed_dials = 0
+
+    @property
+    def address(self) -> Address:
+        return self._dialer.address
 
     @property
     def moved_bytes(self) -> int:
@@ -99,6 +108,15 @@ class Connection:
             self._leave_to_background(call)
         elif call.orphaned is not None and isinstance(call.outcome, Answer):
             call.orphaned(call.outcome.message)
+
+    def withdraw(self, call: Call) -> bool:
+        """Abandons a call if no server can have got it. Otherwise asks for it to be cancelled, and its answer tells."""
+        with self._lock:
+            unsent = self._link is None and not call.first_epoch
+            call.abandoned = unsent
+        if not unsent and call.link is not None and call.id in self._calls:
+            call.link.cancel(call.id)
+        return unsent
 
     def close(self) -> None:
         with self._lock:
@@ -197,8 +215,10 @@ class Connection:
         try:
             link = self._dialer.dial(self.client, self._deliver, _DIAL_SECONDS)
         except LinkBroken as broken:
+            self.unreachable = True
             self._fail_calls(broken, dialed=True)
         else:
+            self.unreachable = False
             self._adopt(link)
 
     def _adopt(self, link: Link) -> None:
@@ -222,6 +242,7 @@ class Connection:
         for call in list(self._calls.values()):
             waited = now - max(call.started, self._last_heard)
             late = not call.persistent or (call.timeout is not None and now > call.started + call.timeout)
+            late = late or (call.movable and not call.first_epoch)
             if broken.refusal is not None:
                 self._deliver(call.id, type(broken.refusal)(broken.refusal.message, broken.refusal.reason))
             elif call.abandoned or (dialed and (late or waited >= self.reconnect_timeout)):

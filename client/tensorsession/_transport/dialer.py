@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import random
 from typing import Any, Literal, TypeAlias, get_args
 
 import grpc
@@ -10,6 +12,7 @@ import grpc
 from tensorsession._address import Address
 from tensorsession._credentials import Credentials
 from tensorsession._transport import direct_stream
+from tensorsession._transport.directory import Directory
 from tensorsession._transport.grpc_links import Metadata, StreamLink, UnaryLink, broken_by
 from tensorsession._transport.lane_link import LaneLink
 from tensorsession._transport.link import Deliver, Link, LinkBroken, inherited_links
@@ -23,6 +26,8 @@ from tensorsession.v1.session_pb2 import GetServerInfoRequest, GetServerInfoResp
 Transport: TypeAlias = Literal["auto", "local", "stream", "unary"]
 
 _LONGEST_ATTEMPT_SECONDS = 3600  # gRPC takes an infinite timeout for one that has passed
+_DIRECTIONS_SECONDS = 1.0
+_NOWHERE = Address("unknown", 0)  # a shard's, until it has started
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # A connection of its own, which starts with no back-off and shares no flow control.
@@ -41,14 +46,43 @@ class Dialer:
         if transport not in get_args(Transport):
             raise InvalidArgument(f"transport must be one of {get_args(Transport)}, not {transport!r}")
         self.address = address
+        # Set once the server has said that it is a shard. From then on, only that shard will do, wherever it is.
+        self.directory: Directory | None = None
+        self.shard = 0
+        self._first_address = address
         self._transport = transport
+        self._token = credentials.token
         self._tls = credentials.tls
         self._metadata: Metadata = (("authorization", f"Bearer {credentials.token}"),) if credentials.token else ()
         self._reached = False
         self._offer: Offer | None = None
 
+    def to_shard(self, directory: Directory, shard: int) -> Dialer:
+        """A dialer with the same settings."""
+        dialer = Dialer(directory.address(shard) or _NOWHERE, self._transport, Credentials(self._token, self._tls))
+        dialer.directory, dialer.shard, dialer._reached = directory, shard, True
+        return dialer
+
     def dial(self, client: str, deliver: Deliver, timeout: float) -> Link:
-        """One attempt. Raises LinkBroken."""
+        """One attempt, at each address that the server may have. Raises LinkBroken."""
+        tried = {self.address}
+        while True:
+            try:
+                return self._dial(client, deliver, timeout)
+            except LinkBroken as broken:
+                if self.directory is None or broken.refusal is not None:
+                    raise
+                self._ask_for_directions(self.directory)
+                listed = self.directory.address(self.shard)
+                untried = [each for each in (listed, self._first_address) if each and each not in tried]
+                self.address = untried[0] if untried else listed or self.address
+                if not untried:
+                    raise
+                tried.add(self.address)
+
+    def _dial(self, client: str, deliver: Deliver, timeout: float) -> Link:
+        if self.address == _NOWHERE:
+            raise LinkBroken(f"shard {self.shard} has not said where it is")
         timeout = min(timeout, _LONGEST_ATTEMPT_SECONDS)
         if self._offer is not None:  # it lasts as long as the server does, and needs no gRPC, which a fork may lack
             with contextlib.suppress(LinkBroken):
@@ -82,21 +116,22 @@ class Dialer:
             channel.close()
             raise
 
-    def open_channel(self) -> grpc.Channel:
-        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not self.address.is_loopback))]
+    def open_channel(self, address: Address | None = None) -> grpc.Channel:
+        address = address or self.address
+        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
         if self._tls is None:
-            return grpc.insecure_channel(f"dns:///{self.address}", options)
+            return grpc.insecure_channel(f"dns:///{address}", options)
         renamed = [("grpc.ssl_target_name_override", self._tls.server_name)] if self._tls.server_name else []
-        return grpc.secure_channel(f"dns:///{self.address}", channel_credentials(self._tls), [*options, *renamed])
+        return grpc.secure_channel(f"dns:///{address}", channel_credentials(self._tls), [*options, *renamed])
 
     def find_mismatch(self) -> Error | None:
         return find_mismatch(self.address, self._tls)
 
     def _ask_for_lane(self, channel: grpc.Channel, timeout: float) -> Offer | None:
-        request = GetServerInfoRequest(local_lane=memory.HAS_FILES and self._transport in ("auto", "local"))
-        ask: Any = channel.unary_unary(f"/{SERVICE}/GetServerInfo", None, GetServerInfoResponse.FromString)
         try:
-            return Offer.decode(ask(request.SerializeToString(), timeout=timeout, metadata=self._metadata).local_lane)
+            info = self._ask(channel, timeout, local_lane=memory.HAS_FILES and self._transport in ("auto", "local"))
+            self._note_shard(info)
+            return Offer.decode(info.local_lane)
         except grpc.RpcError as failure:
             broken = broken_by(failure)
         if isinstance(broken.refusal, Unimplemented):
@@ -104,3 +139,24 @@ class Dialer:
         elif broken.refusal is None and not self._reached:
             broken.refusal = self.find_mismatch()
         raise broken
+
+    def _ask(self, channel: grpc.Channel, timeout: float, *, local_lane: bool = False) -> GetServerInfoResponse:
+        ask: Any = channel.unary_unary(f"/{SERVICE}/GetServerInfo", None, GetServerInfoResponse.FromString)
+        request = GetServerInfoRequest(local_lane=local_lane).SerializeToString()
+        return ask(request, timeout=timeout, metadata=self._metadata)  # type: ignore[no-any-return]
+
+    def _note_shard(self, info: GetServerInfoResponse) -> None:
+        if self.directory is not None:
+            if (info.cluster.id, info.cluster.shard) != (self.directory.id, self.shard):
+                raise LinkBroken(f"the server at {self.address} is no longer shard {self.shard} of the same cluster")
+        elif info.HasField("cluster") and not self._reached:
+            self.directory, self.shard = Directory(info.cluster.id, info.cluster.addresses), info.cluster.shard
+            if self._tls is not None:  # the others are known by address, and must prove the name that this one did
+                self._tls = dataclasses.replace(self._tls, server_name=self._tls.server_name or self.address.host)
+
+    def _ask_for_directions(self, directory: Directory) -> None:
+        """Asks one of the other shards where this one is now."""
+        others = [directory.address(shard) for shard in range(directory.count) if shard != self.shard]
+        if known := [address for address in others if address]:
+            with contextlib.suppress(grpc.RpcError, Error), self.open_channel(random.choice(known)) as channel:
+                directory.learn(self._ask(channel, _DIRECTIONS_SECONDS).cluster, self.shard)

@@ -8,12 +8,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ListResourcesRequest(_message.Message):
-    __slots__ = ("limit", "tensors")
+    __slots__ = ("limit", "tensors", "this_shard")
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    THIS_SHARD_FIELD_NUMBER: _ClassVar[int]
     limit: int
     tensors: bool
-    def __init__(self, limit: _Optional[int] = ..., tensors: bool = ...) -> None: ...
+    this_shard: bool
+    def __init__(self, limit: _Optional[int] = ..., tensors: bool = ..., this_shard: bool = ...) -> None: ...
 
 class ListedSession(_message.Message):
     __slots__ = ("label", "held_bytes", "handles", "tensor_arrays", "graph_nodes", "calls", "taken_items", "age_seconds")
@@ -114,7 +116,7 @@ class ListedWait(_message.Message):
     def __init__(self, session: _Optional[str] = ..., producer: bool = ..., kind: _Optional[str] = ..., container: _Optional[str] = ..., name: _Optional[str] = ..., key: _Optional[int] = ..., age_seconds: _Optional[float] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class ListResourcesResponse(_message.Message):
-    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "epoch")
+    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "missing_shards", "epoch")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +133,7 @@ class ListResourcesResponse(_message.Message):
     WAIT_COUNT_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     MODEL_COUNT_FIELD_NUMBER: _ClassVar[int]
+    MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     held_bytes: int
@@ -148,5 +151,6 @@ class ListResourcesResponse(_message.Message):
     wait_count: int
     models: _containers.RepeatedCompositeFieldContainer[ListedModel]
     model_count: int
+    missing_shards: _containers.RepeatedScalarFieldContainer[int]
     epoch: int
-    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ListedModel, _Mapping]]] = ..., model_count: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ListedModel, _Mapping]]] = ..., model_count: _Optional[int] = ..., missing_shards: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...

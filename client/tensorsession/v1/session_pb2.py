@@ -24,12 +24,13 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from tensorsession.v1 import call_pb2 as tensorsession_dot_v1_dot_call__pb2
+from tensorsession.v1 import cluster_pb2 as tensorsession_dot_v1_dot_cluster__pb2
 from tensorsession.v1 import graph_pb2 as tensorsession_dot_v1_dot_graph__pb2
 from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging__map__pb2
 from tensorsession.v1 import tensor_pb2 as tensorsession_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/session.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1ctensorsession/v1/graph.proto\x1a\"tensorsession/v1/staging_map.proto\x1a\x1dtensorsession/v1/tensor.proto\"*\n\x14GetServerInfoRequest\x12\x12\n\nlocal_lane\x18\x01 \x01(\x08\"\x7f\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x12\n\nlocal_lane\x18\x03 \x01(\x0c\x12\x17\n\x0f\x65xpress_version\x18\x04 \x01(\r\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xc9\x01\n\x14\x43reateSessionRequest\x12)\n\x05graph\x18\x01 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x0erenew_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"d\n\x15\x43reateSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"j\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x03(\t\x12.\n\x0c\x61\x63knowledged\x18\x03 \x03(\x0b\x32\x18.tensorsession.v1.CallId\"O\n\x14RenewSessionResponse\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"T\n\x13\x43loseSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"%\n\x14\x43loseSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x14\x45xtendSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x05graph\x18\x02 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"&\n\x15\x45xtendSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xa0\x02\n\nRunRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12,\n\x05\x66\x65\x65\x64s\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.NamedTensor\x12\x0f\n\x07\x66\x65tches\x18\x03 \x03(\t\x12\x0f\n\x07targets\x18\x04 \x03(\t\x12\x0c\n\x04keep\x18\x05 \x03(\r\x12\r\n\x05trace\x18\x06 \x01(\x08\x12)\n\x05graph\x18\x07 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12\x0f\n\x07release\x18\x08 \x03(\t\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"p\n\x0bRunResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x10\n\x08released\x18\x03 \x01(\x08\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x10PutTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12-\n\x06tensor\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"2\n\x11PutTensorResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"q\n\tAxisSlice\x12\x12\n\x05start\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\x04stop\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x12\n\x05index\x18\x04 \x01(\x03H\x02\x88\x01\x01\x42\x08\n\x06_startB\x07\n\x05_stopB\x08\n\x06_index\"z\n\x10GetTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12+\n\x06slices\x18\x03 \x03(\x0b\x32\x1b.tensorsession.v1.AxisSlice\x12\x15\n\rdescribe_only\x18\x04 \x01(\x08\"Q\n\x11GetTensorResponse\x12-\n\x06tensor\x18\x01 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"k\n\x1a\x44\x65leteSessionTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\",\n\x1b\x44\x65leteSessionTensorResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"%\n\x0fGetStatsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"_\n\x0cSessionStats\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07handles\x18\x02 \x01(\x04\x12\x15\n\rtensor_arrays\x18\x03 \x01(\x04\x12\x13\n\x0bgraph_nodes\x18\x04 \x01(\x04\"\x9c\x02\n\x10GetStatsResponse\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x18\n\x10kept_reply_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x10\n\x08sessions\x18\x05 \x01(\x04\x12\x0f\n\x07waiters\x18\x06 \x01(\x04\x12(\n\x04maps\x18\x07 \x03(\x0b\x32\x1a.tensorsession.v1.MapStats\x12/\n\x07session\x18\x08 \x01(\x0b\x32\x1e.tensorsession.v1.SessionStats\x12\x0e\n\x06models\x18\t \x01(\x04\x12\x13\n\x0bmodel_bytes\x18\n \x01(\x04\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"%\n\x0fSnapshotRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"!\n\x10SnapshotResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/session.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1etensorsession/v1/cluster.proto\x1a\x1ctensorsession/v1/graph.proto\x1a\"tensorsession/v1/staging_map.proto\x1a\x1dtensorsession/v1/tensor.proto\"*\n\x14GetServerInfoRequest\x12\x12\n\nlocal_lane\x18\x01 \x01(\x08\"\xaf\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x12\n\nlocal_lane\x18\x03 \x01(\x0c\x12\x17\n\x0f\x65xpress_version\x18\x04 \x01(\r\x12.\n\x07\x63luster\x18\x05 \x01(\x0b\x32\x1d.tensorsession.v1.ClusterInfo\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xc9\x01\n\x14\x43reateSessionRequest\x12)\n\x05graph\x18\x01 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x31\n\x0erenew_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"d\n\x15\x43reateSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"j\n\x13RenewSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x03(\t\x12.\n\x0c\x61\x63knowledged\x18\x03 \x03(\x0b\x32\x18.tensorsession.v1.CallId\"O\n\x14RenewSessionResponse\x12(\n\x05lease\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"T\n\x13\x43loseSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"%\n\x14\x43loseSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x14\x45xtendSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12)\n\x05graph\x18\x02 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"&\n\x15\x45xtendSessionResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xa0\x02\n\nRunRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12,\n\x05\x66\x65\x65\x64s\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.NamedTensor\x12\x0f\n\x07\x66\x65tches\x18\x03 \x03(\t\x12\x0f\n\x07targets\x18\x04 \x03(\t\x12\x0c\n\x04keep\x18\x05 \x03(\r\x12\r\n\x05trace\x18\x06 \x01(\x08\x12)\n\x05graph\x18\x07 \x01(\x0b\x32\x1a.tensorsession.v1.GraphDef\x12\x0f\n\x07release\x18\x08 \x03(\t\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"p\n\x0bRunResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x10\n\x08released\x18\x03 \x01(\x08\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\x80\x01\n\x10PutTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12-\n\x06tensor\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"2\n\x11PutTensorResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"q\n\tAxisSlice\x12\x12\n\x05start\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\x04stop\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x12\n\x05index\x18\x04 \x01(\x03H\x02\x88\x01\x01\x42\x08\n\x06_startB\x07\n\x05_stopB\x08\n\x06_index\"z\n\x10GetTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12+\n\x06slices\x18\x03 \x03(\x0b\x32\x1b.tensorsession.v1.AxisSlice\x12\x15\n\rdescribe_only\x18\x04 \x01(\x08\"Q\n\x11GetTensorResponse\x12-\n\x06tensor\x18\x01 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"k\n\x1a\x44\x65leteSessionTensorRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\",\n\x1b\x44\x65leteSessionTensorResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"9\n\x0fGetStatsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nthis_shard\x18\x02 \x01(\x08\"_\n\x0cSessionStats\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07handles\x18\x02 \x01(\x04\x12\x15\n\rtensor_arrays\x18\x03 \x01(\x04\x12\x13\n\x0bgraph_nodes\x18\x04 \x01(\x04\"\xb4\x02\n\x10GetStatsResponse\x12\x12\n\nheld_bytes\x18\x01 \x01(\x04\x12\x18\n\x10kept_reply_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x10\n\x08sessions\x18\x05 \x01(\x04\x12\x0f\n\x07waiters\x18\x06 \x01(\x04\x12(\n\x04maps\x18\x07 \x03(\x0b\x32\x1a.tensorsession.v1.MapStats\x12/\n\x07session\x18\x08 \x01(\x0b\x32\x1e.tensorsession.v1.SessionStats\x12\x0e\n\x06models\x18\t \x01(\x04\x12\x13\n\x0bmodel_bytes\x18\n \x01(\x04\x12\x16\n\x0emissing_shards\x18\x0b \x03(\r\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"9\n\x0fSnapshotRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nthis_shard\x18\x02 \x01(\x08\"!\n\x10SnapshotResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,52 +38,52 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorsession.v1.session_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z tensorsession/v1;tensorsessionv1'
-  _globals['_GETSERVERINFOREQUEST']._serialized_start=210
-  _globals['_GETSERVERINFOREQUEST']._serialized_end=252
-  _globals['_GETSERVERINFORESPONSE']._serialized_start=254
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=381
-  _globals['_CREATESESSIONREQUEST']._serialized_start=384
-  _globals['_CREATESESSIONREQUEST']._serialized_end=585
-  _globals['_CREATESESSIONRESPONSE']._serialized_start=587
-  _globals['_CREATESESSIONRESPONSE']._serialized_end=687
-  _globals['_RENEWSESSIONREQUEST']._serialized_start=689
-  _globals['_RENEWSESSIONREQUEST']._serialized_end=795
-  _globals['_RENEWSESSIONRESPONSE']._serialized_start=797
-  _globals['_RENEWSESSIONRESPONSE']._serialized_end=876
-  _globals['_CLOSESESSIONREQUEST']._serialized_start=878
-  _globals['_CLOSESESSIONREQUEST']._serialized_end=962
-  _globals['_CLOSESESSIONRESPONSE']._serialized_start=964
-  _globals['_CLOSESESSIONRESPONSE']._serialized_end=1001
-  _globals['_EXTENDSESSIONREQUEST']._serialized_start=1004
-  _globals['_EXTENDSESSIONREQUEST']._serialized_end=1132
-  _globals['_EXTENDSESSIONRESPONSE']._serialized_start=1134
-  _globals['_EXTENDSESSIONRESPONSE']._serialized_end=1172
-  _globals['_RUNREQUEST']._serialized_start=1175
-  _globals['_RUNREQUEST']._serialized_end=1463
-  _globals['_RUNRESPONSE']._serialized_start=1465
-  _globals['_RUNRESPONSE']._serialized_end=1577
-  _globals['_PUTTENSORREQUEST']._serialized_start=1580
-  _globals['_PUTTENSORREQUEST']._serialized_end=1708
-  _globals['_PUTTENSORRESPONSE']._serialized_start=1710
-  _globals['_PUTTENSORRESPONSE']._serialized_end=1760
-  _globals['_AXISSLICE']._serialized_start=1762
-  _globals['_AXISSLICE']._serialized_end=1875
-  _globals['_GETTENSORREQUEST']._serialized_start=1877
-  _globals['_GETTENSORREQUEST']._serialized_end=1999
-  _globals['_GETTENSORRESPONSE']._serialized_start=2001
-  _globals['_GETTENSORRESPONSE']._serialized_end=2082
-  _globals['_DELETESESSIONTENSORREQUEST']._serialized_start=2084
-  _globals['_DELETESESSIONTENSORREQUEST']._serialized_end=2191
-  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_start=2193
-  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_end=2237
-  _globals['_GETSTATSREQUEST']._serialized_start=2239
-  _globals['_GETSTATSREQUEST']._serialized_end=2276
-  _globals['_SESSIONSTATS']._serialized_start=2278
-  _globals['_SESSIONSTATS']._serialized_end=2373
-  _globals['_GETSTATSRESPONSE']._serialized_start=2376
-  _globals['_GETSTATSRESPONSE']._serialized_end=2660
-  _globals['_SNAPSHOTREQUEST']._serialized_start=2662
-  _globals['_SNAPSHOTREQUEST']._serialized_end=2699
-  _globals['_SNAPSHOTRESPONSE']._serialized_start=2701
-  _globals['_SNAPSHOTRESPONSE']._serialized_end=2734
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=242
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=284
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=287
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=462
+  _globals['_CREATESESSIONREQUEST']._serialized_start=465
+  _globals['_CREATESESSIONREQUEST']._serialized_end=666
+  _globals['_CREATESESSIONRESPONSE']._serialized_start=668
+  _globals['_CREATESESSIONRESPONSE']._serialized_end=768
+  _globals['_RENEWSESSIONREQUEST']._serialized_start=770
+  _globals['_RENEWSESSIONREQUEST']._serialized_end=876
+  _globals['_RENEWSESSIONRESPONSE']._serialized_start=878
+  _globals['_RENEWSESSIONRESPONSE']._serialized_end=957
+  _globals['_CLOSESESSIONREQUEST']._serialized_start=959
+  _globals['_CLOSESESSIONREQUEST']._serialized_end=1043
+  _globals['_CLOSESESSIONRESPONSE']._serialized_start=1045
+  _globals['_CLOSESESSIONRESPONSE']._serialized_end=1082
+  _globals['_EXTENDSESSIONREQUEST']._serialized_start=1085
+  _globals['_EXTENDSESSIONREQUEST']._serialized_end=1213
+  _globals['_EXTENDSESSIONRESPONSE']._serialized_start=1215
+  _globals['_EXTENDSESSIONRESPONSE']._serialized_end=1253
+  _globals['_RUNREQUEST']._serialized_start=1256
+  _globals['_RUNREQUEST']._serialized_end=1544
+  _globals['_RUNRESPONSE']._serialized_start=1546
+  _globals['_RUNRESPONSE']._serialized_end=1658
+  _globals['_PUTTENSORREQUEST']._serialized_start=1661
+  _globals['_PUTTENSORREQUEST']._serialized_end=1789
+  _globals['_PUTTENSORRESPONSE']._serialized_start=1791
+  _globals['_PUTTENSORRESPONSE']._serialized_end=1841
+  _globals['_AXISSLICE']._serialized_start=1843
+  _globals['_AXISSLICE']._serialized_end=1956
+  _globals['_GETTENSORREQUEST']._serialized_start=1958
+  _globals['_GETTENSORREQUEST']._serialized_end=2080
+  _globals['_GETTENSORRESPONSE']._serialized_start=2082
+  _globals['_GETTENSORRESPONSE']._serialized_end=2163
+  _globals['_DELETESESSIONTENSORREQUEST']._serialized_start=2165
+  _globals['_DELETESESSIONTENSORREQUEST']._serialized_end=2272
+  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_start=2274
+  _globals['_DELETESESSIONTENSORRESPONSE']._serialized_end=2318
+  _globals['_GETSTATSREQUEST']._serialized_start=2320
+  _globals['_GETSTATSREQUEST']._serialized_end=2377
+  _globals['_SESSIONSTATS']._serialized_start=2379
+  _globals['_SESSIONSTATS']._serialized_end=2474
+  _globals['_GETSTATSRESPONSE']._serialized_start=2477
+  _globals['_GETSTATSRESPONSE']._serialized_end=2785
+  _globals['_SNAPSHOTREQUEST']._serialized_start=2787
+  _globals['_SNAPSHOTREQUEST']._serialized_end=2844
+  _globals['_SNAPSHOTRESPONSE']._serialized_start=2846
+  _globals['_SNAPSHOTRESPONSE']._serialized_end=2879
 # @@protoc_insertion_point(module_scope)

@@ -2,6 +2,7 @@ import datetime
 
 from google.protobuf import duration_pb2 as _duration_pb2
 from tensorsession.v1 import call_pb2 as _call_pb2
+from tensorsession.v1 import cluster_pb2 as _cluster_pb2
 from tensorsession.v1 import graph_pb2 as _graph_pb2
 from tensorsession.v1 import staging_map_pb2 as _staging_map_pb2
 from tensorsession.v1 import tensor_pb2 as _tensor_pb2
@@ -20,18 +21,20 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self, local_lane: bool = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "max_message_bytes", "local_lane", "express_version", "epoch")
+    __slots__ = ("version", "max_message_bytes", "local_lane", "express_version", "cluster", "epoch")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_LANE_FIELD_NUMBER: _ClassVar[int]
     EXPRESS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     version: str
     max_message_bytes: int
     local_lane: bytes
     express_version: int
+    cluster: _cluster_pb2.ClusterInfo
     epoch: int
-    def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., express_version: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., express_version: _Optional[int] = ..., cluster: _Optional[_Union[_cluster_pb2.ClusterInfo, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class CreateSessionRequest(_message.Message):
     __slots__ = ("graph", "lease", "renew_interval", "call_id")
@@ -206,10 +209,12 @@ class DeleteSessionTensorResponse(_message.Message):
     def __init__(self, epoch: _Optional[int] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
-    __slots__ = ("session_id",)
+    __slots__ = ("session_id", "this_shard")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    THIS_SHARD_FIELD_NUMBER: _ClassVar[int]
     session_id: str
-    def __init__(self, session_id: _Optional[str] = ...) -> None: ...
+    this_shard: bool
+    def __init__(self, session_id: _Optional[str] = ..., this_shard: bool = ...) -> None: ...
 
 class SessionStats(_message.Message):
     __slots__ = ("held_bytes", "handles", "tensor_arrays", "graph_nodes")
@@ -224,7 +229,7 @@ class SessionStats(_message.Message):
     def __init__(self, held_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., tensor_arrays: _Optional[int] = ..., graph_nodes: _Optional[int] = ...) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("held_bytes", "kept_reply_bytes", "used_bytes", "memory_limit", "sessions", "waiters", "maps", "session", "models", "model_bytes", "epoch")
+    __slots__ = ("held_bytes", "kept_reply_bytes", "used_bytes", "memory_limit", "sessions", "waiters", "maps", "session", "models", "model_bytes", "missing_shards", "epoch")
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     KEPT_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +240,7 @@ class GetStatsResponse(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     MODEL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     held_bytes: int
     kept_reply_bytes: int
@@ -246,14 +252,17 @@ class GetStatsResponse(_message.Message):
     session: SessionStats
     models: int
     model_bytes: int
+    missing_shards: _containers.RepeatedScalarFieldContainer[int]
     epoch: int
-    def __init__(self, held_bytes: _Optional[int] = ..., kept_reply_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[int] = ..., waiters: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[_staging_map_pb2.MapStats, _Mapping]]] = ..., session: _Optional[_Union[SessionStats, _Mapping]] = ..., models: _Optional[int] = ..., model_bytes: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, held_bytes: _Optional[int] = ..., kept_reply_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[int] = ..., waiters: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[_staging_map_pb2.MapStats, _Mapping]]] = ..., session: _Optional[_Union[SessionStats, _Mapping]] = ..., models: _Optional[int] = ..., model_bytes: _Optional[int] = ..., missing_shards: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("session_id",)
+    __slots__ = ("session_id", "this_shard")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    THIS_SHARD_FIELD_NUMBER: _ClassVar[int]
     session_id: str
-    def __init__(self, session_id: _Optional[str] = ...) -> None: ...
+    this_shard: bool
+    def __init__(self, session_id: _Optional[str] = ..., this_shard: bool = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("epoch",)

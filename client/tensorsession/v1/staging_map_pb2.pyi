@@ -12,19 +12,30 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class MapRoute(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MAP_ROUTE_UNSPECIFIED: _ClassVar[MapRoute]
+    MAP_ROUTE_WHOLE: _ClassVar[MapRoute]
+    MAP_ROUTE_PARTITION: _ClassVar[MapRoute]
+    MAP_ROUTE_NEW_PARTITION: _ClassVar[MapRoute]
+
 class ItemForm(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ITEM_FORM_UNSPECIFIED: _ClassVar[ItemForm]
     ITEM_FORM_ARRAY: _ClassVar[ItemForm]
     ITEM_FORM_TUPLE: _ClassVar[ItemForm]
     ITEM_FORM_DICT: _ClassVar[ItemForm]
+MAP_ROUTE_UNSPECIFIED: MapRoute
+MAP_ROUTE_WHOLE: MapRoute
+MAP_ROUTE_PARTITION: MapRoute
+MAP_ROUTE_NEW_PARTITION: MapRoute
 ITEM_FORM_UNSPECIFIED: ItemForm
 ITEM_FORM_ARRAY: ItemForm
 ITEM_FORM_TUPLE: ItemForm
 ITEM_FORM_DICT: ItemForm
 
 class MapRef(_message.Message):
-    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered", "durable")
+    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered", "durable", "partitioned", "route", "forwarded")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +43,9 @@ class MapRef(_message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ORDERED_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONED_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    FORWARDED_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     shared_name: str
     container: str
@@ -39,7 +53,10 @@ class MapRef(_message.Message):
     memory_limit: int
     ordered: bool
     durable: bool
-    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ...) -> None: ...
+    partitioned: bool
+    route: MapRoute
+    forwarded: bool
+    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ..., partitioned: bool = ..., route: _Optional[_Union[MapRoute, str]] = ..., forwarded: bool = ...) -> None: ...
 
 class MapItem(_message.Message):
     __slots__ = ("key", "fields", "form")
@@ -62,7 +79,7 @@ class MapItemStack(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[int]] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ...) -> None: ...
 
 class MapStats(_message.Message):
-    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped", "durable")
+    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped", "durable", "partitioned")
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +95,7 @@ class MapStats(_message.Message):
     TOTAL_PUT_FIELD_NUMBER: _ClassVar[int]
     TOTAL_POPPED_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONED_FIELD_NUMBER: _ClassVar[int]
     container: str
     shared_name: str
     capacity: int
@@ -93,7 +111,8 @@ class MapStats(_message.Message):
     total_put: int
     total_popped: int
     durable: bool
-    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ...) -> None: ...
+    partitioned: bool
+    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ..., partitioned: bool = ...) -> None: ...
 
 class MapPutRequest(_message.Message):
     __slots__ = ("map", "item", "all_fields", "replace", "timeout", "call_id")

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tensorsession_server.cli import check, demo, health, run, serve, transfer, upkeep, watch
+from tensorsession_server.cli import check, cluster, demo, health, run, serve, shard, transfer, upkeep, watch
 
 
 class _WaitedInVain(click.ClickException):
@@ -47,6 +47,7 @@ def main() -> None:
 
 for _command in (
     *(serve.serve, serve.embedded, health.health, check.check, demo.demo),
+    *(cluster.cluster, shard.shard),
     *(watch.ls, watch.top, transfer.put, transfer.get, run.run),
     *(upkeep.clear, upkeep.snapshot, upkeep.completion),
 ):

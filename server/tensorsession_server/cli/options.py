@@ -19,7 +19,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # not generic in olde
         from tensorsession._text import parse_bytes, parse_seconds
         from tensorsession.errors import Error
 
-        parse = {"size": parse_bytes, "time": parse_seconds, "host:port": Address.parse}[self.name]
+        parse: Any = {"size": parse_bytes, "time": parse_seconds, "host:port": Address.parse}[self.name]
         try:
             return parse(value) if isinstance(value, str) else value
         except Error as error:

@@ -30,6 +30,7 @@ from tensorsession_server.sessions.host import Host
 if TYPE_CHECKING:
     import ssl
 
+    from tensorsession_server.cluster.member import Member
     from tensorsession_server.storage.directory import StateDirectory
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class Settings:
     end_with_input: bool = False
 
 
-def run_server(settings: Settings) -> None:
+def run_server(settings: Settings, member: Member | None = None) -> None:
     start_logging(settings.log_format, settings.log_level)
     for flag, address in (("--listen", settings.listen), ("--metrics-listen", settings.metrics_listen)):
         if address is not None:
@@ -62,10 +63,10 @@ def run_server(settings: Settings) -> None:
     if settings.end_with_input:
         threading.Thread(target=_exit_when_input_ends, daemon=True).start()
     tuning.prepare_process()
-    asyncio.run(_serve(settings))
+    asyncio.run(_serve(settings, member))
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, member: Member | None) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -73,7 +74,13 @@ async def _serve(settings: Settings) -> None:
     grpc_tls, http_tls = tls.load() if tls else (None, None)
     admission = settings.access.admission()
     host = Host(settings.limits, settings.models)
+    if member is not None:
+        host.join_cluster, admission.cluster_secret = member.join, member.membership.secret
     state = await _open_state_directory(settings, host)
+    if member is not None:
+        from tensorsession_server.cluster.forwarding import forward_calls
+
+        forward_calls()  # after the state directory's interception, which is only for what is served here
     server = Server(host, admission)
     status_page = _open_metrics_port(settings.metrics_listen, host, server, admission, http_tls)
     try:
@@ -85,6 +92,8 @@ async def _serve(settings: Settings) -> None:
     await stopping.wait()
     trimming.cancel()
     log.info("stopping")
+    if member is not None:
+        member.stop_waiting()
     await server.stop(settings.drain_timeout)
     saved = state is None or await state.close()
     log.info("stopped")
@@ -95,9 +104,12 @@ async def _serve(settings: Settings) -> None:
 async def _open_state_directory(settings: Settings, host: Host) -> StateDirectory | None:
     if not settings.state_dir:
         return None
+    from tensorsession_server.cluster.layout import refuse_for_single_server
     from tensorsession_server.rpc import stored_calls
     from tensorsession_server.storage.directory import StateDirectory
 
+    if host.join_cluster is None:
+        refuse_for_single_server(settings.state_dir)
     state = StateDirectory(settings.state_dir, host)
     await state.start(settings.snapshot_interval)
     stored_calls.keep_in(state)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tensorsession_server.cli.options import ADDRESS, FILE, SIZE, TIME, setting
 from tensorsession_server.limits import Limits
+
+if TYPE_CHECKING:
+    from tensorsession_server.cli.process import Settings
 
 
 def _shown(default: int, unit: str) -> str:
@@ -88,21 +91,28 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
 )
 @click.option("--json", "announce_as_json", is_flag=True, help='When ready, print {"listening": "HOST:PORT"}.')
 @_limit_flags
-def serve(no_local_lane: bool, **flags: Any) -> None:
+def serve(**flags: Any) -> None:
     """Start a server.
 
     Each flag can be set in the environment too: --max-memory is TENSORSESSION_MAX_MEMORY. A SIZE is like 4GiB or
     500MB, and a TIME like 30s or 24h.
     """
+    from tensorsession_server.cli.process import run_server
+
+    run_server(settings_from(flags))
+
+
+def settings_from(flags: dict[str, Any]) -> Settings:
     for name in ("idle_session_timeout", "max_message_size", "max_graph_size"):
         if not flags[name]:
             raise click.UsageError(f"--{name.replace('_', '-')} must be more than 0")
     from tensorsession_server.cli.access import Access
-    from tensorsession_server.cli.process import Settings, run_server
+    from tensorsession_server.cli.process import Settings
     from tensorsession_server.models.settings import ModelSettings
 
+    flags = dict(flags)
     limits, access, models = (_gather(kind, flags) for kind in (Limits, Access, ModelSettings))
-    run_server(Settings(limits=limits, access=access, models=models, local_lane=not no_local_lane, **flags))
+    return Settings(limits=limits, access=access, models=models, local_lane=not flags.pop("no_local_lane"), **flags)
 
 
 @click.command(hidden=True)

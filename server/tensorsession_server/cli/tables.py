@@ -32,6 +32,22 @@ class _Table(NamedTuple):
         return ["", *("  ".join(row).rstrip() for row in zip(*columns, strict=True)), *more]
 
 
+def shard_lines(shards: Sequence[dict[str, Any]]) -> list[str]:
+    rows = [
+        (
+            each["shard"],
+            each["state"],
+            each["address"] or "-",
+            (each["node"] or "-")[:8],
+            each["pid"] or "-",
+            note or "",
+        )
+        for each in shards
+        for note in [each["error"] or ("restarted" if each["restarted"] else each["status_page"])]
+    ]
+    return _Table(("#SHARD", "STATE", "ADDRESS", "NODE", "#PID", ""), rows, len(rows)).lines(None)[1:]
+
+
 def as_json(value: Any) -> Any:
     """Unlike protobuf's JSON, it has every field, null for one that is absent, and numbers as numbers."""
     if isinstance(value, Message):

@@ -21,6 +21,13 @@ from tensorsession.errors import Unauthenticated
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WARNINGS = 10
+_SHARD_TOKEN = "shard:"
+
+
+def shard_token(secret: str, tenant: str) -> str:
+    """With this, a shard acts for one tenant on the others. Only they know the secret."""
+    name = tenant.encode().hex()
+    return f"{_SHARD_TOKEN}{name}:{hmac.new(secret.encode(), name.encode(), hashlib.sha256).hexdigest()}"
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Admission:
         self, tokens: Mapping[str, str] | None = None, anonymous: str | None = None, *, certificates: bool = False
     ) -> None:
         self.refusals = 0
+        self.cluster_secret = ""
         # Only keyed digests are compared, so the time of a lookup says nothing about a token.
         self._key = secrets.token_bytes(32)
         self._tenants = {self._digest(token): tenant for token, tenant in (tokens or {}).items()}
@@ -57,6 +65,8 @@ class Admission:
         self._last_warning = -math.inf
 
     def tenant_of(self, token: str | None, certificate_name: str | None) -> str:
+        if token is not None and self.cluster_secret and (tenant := self._tenant_of_shard(token)):
+            return tenant
         if token is not None and self._tenants:
             tenant = self._tenants.get(self._digest(token))
             if tenant is None:
@@ -74,7 +84,7 @@ class Admission:
 
     def tenant_of_call(self, context: grpc.aio.ServicerContext[Any, Any]) -> str:
         token = name = None
-        if self._tenants:
+        if self._tenants or self.cluster_secret:
             for key, value in context.invocation_metadata() or ():
                 if key == "authorization":
                     scheme, _, rest = str(value).strip().partition(" ")
@@ -84,6 +94,17 @@ class Admission:
             names = [*peer.get("x509_common_name", ()), *peer.get("x509_subject_alternative_name", ())]
             name = next(filter(None, names), b"").decode(errors="backslashreplace")  # a missing common name is b""
         return self.tenant_of(token, name)
+
+    def _tenant_of_shard(self, token: str) -> str | None:
+        try:
+            tenant = bytes.fromhex(token.removeprefix(_SHARD_TOKEN).partition(":")[0]).decode()
+            return (
+                tenant
+                if hmac.compare_digest(token.encode(), shard_token(self.cluster_secret, tenant).encode())
+                else None
+            )
+        except ValueError:
+            return None
 
     def _digest(self, token: str) -> bytes:
         return hmac.digest(self._key, token.encode(errors="replace"), hashlib.sha256)

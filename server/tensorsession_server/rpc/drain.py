@@ -28,12 +28,12 @@ _STILL_SERVED = {
 }
 
 
-def _stopping() -> Unavailable:
+def stopping() -> Unavailable:
     return Unavailable("the server is stopping; try again when it is back", DRAINING)
 
 
 def _refuse(call: Call, request: object, response: object) -> None:
-    raise _stopping()
+    raise stopping()
 
 
 async def drain(host: Host, conversations: Callable[[], Iterable[Conversation[Any]]], timeout: float) -> bool:
@@ -43,7 +43,7 @@ async def drain(host: Host, conversations: Callable[[], Iterable[Conversation[An
     while True:
         for tenant in host.tenants.values():  # again and again, as a run that computes now may block later
             for wait in [wait for place in census.places(tenant) for wait in census.waits(place)]:
-                wait.waiter.fail(_stopping())
+                wait.waiter.fail(stopping())
         await asyncio.sleep(_POLL_SECONDS)
         sessions = [session for tenant in host.tenants.values() for session in tenant.sessions.values()]
         was_quiet = quiet

@@ -90,7 +90,8 @@ class _OnMap(_Outlined):
         self._staging = maps.open_ref(Call(tenant), ref)
 
     def _map(self) -> Any:
-        self._tenant.session(self._session_id)
+        if self._session_id:
+            self._tenant.session(self._session_id)
         if self._staging.deleted:
             self._staging = maps.open_ref(Call(self._tenant), self._ref)
         return self._staging

@@ -92,5 +92,7 @@ class Server:
         response.version = __version__
         response.express_version = 0 if dispatch.express_observers is None else express.VERSION
         response.max_message_bytes = min(self._host.limits.max_message_size, MAX_MESSAGE_BYTES)
+        if call.tenant.containers.shard is not None:
+            response.cluster.CopyFrom(call.tenant.containers.shard.info())
         if request.local_lane and self._lane is not None:
             response.local_lane = self._lane.offer(call.tenant)

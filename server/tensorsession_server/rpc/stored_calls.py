@@ -15,10 +15,10 @@ from tensorsession_server.rpc.call import Call
 from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.replies import Reply
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.state.shared_maps import SecondMap
+from tensorsession_server.state.shared_maps import find_maps
 from tensorsession_server.state.staging_map import StagingMap
 
-_READ_ONLY = {"GetServerInfo", "GetStats", "GetTensor", "ListResources", "Snapshot"}
+_READ_ONLY = {"GetServerInfo", "GetStats", "GetTensor", "ListResources", "MapWatch", "Snapshot"}
 # A client makes these by itself, or ignores their errors, so its user would not hear of a restart from them.
 _UNATTENDED = {"RenewSession", "MapGiveBack", "CloseSession"}
 # These succeed on a full disk too, since a session is needed to free anything.
@@ -76,8 +76,8 @@ class _StoredCall:
             if call_id is not None and name != "MapTake":  # a restart gives back what was taken
                 storage.keep_reply(tenant, call_id, Reply(response.SerializeToString(), call.reply_payloads))
             if failure := await self._commit():
-                if name == "MapTake" and session is not None:
-                    session.takes.give_back(response.take_id)
+                if name == "MapTake":
+                    (session or tenant).takes.give_back(response.take_id)
                 raise failure
 
     async def _answer_retry(self, call: Call, request: Any, response: Any) -> bool:
@@ -111,12 +111,11 @@ def _can_tell(name: str, request: Any, session: Session) -> bool:
 
 
 def _named_maps(call: Call, ref: pb.MapRef) -> list[StagingMap]:
-    find, container, name = call.tenant.containers.find, ref.container, ref.shared_name
-    return [found for kind in (StagingMap, SecondMap) if (found := find(kind, container, name)) is not None]
+    return find_maps(call.tenant.containers, ref.container, ref.shared_name)
 
 
 def _is_durable(call: Call, request: Any, session: Session | None) -> bool:
     if isinstance(request, pb.MapCommitRequest):
-        staging = session.takes.map_of(request.take_id) if session else None
+        staging = (session or call.tenant).takes.map_of(request.take_id)
         return staging is not None and staging.journal is not None
     return hasattr(request, "map") and any(each.journal is not None for each in _named_maps(call, request.map))

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from tensorsession_server.limits import Limits, machine_memory
+from tensorsession_server.limits import Limits, default_max_memory
 from tensorsession_server.models.settings import ModelSettings
 from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.tenant import Tenant
 from tensorsession_server.state.ledger import Account
+from tensorsession_server.state.shard import Shard
 
 
 class Host:
     def __init__(self, limits: Limits, models: ModelSettings | None = None) -> None:
         self.limits = limits
         self.epoch = 1 + secrets.randbits(52)  # exact as a JavaScript number
-        self.account = Account("the server", limits.max_memory or machine_memory() * 7 // 10, "--max-memory")
+        self.account = Account("the server", limits.max_memory or default_max_memory(), "--max-memory")
         self.account.reclaim = lambda size: _reclaim(self.account, self.tenants.values(), size)
         self.tenants: dict[str, Tenant] = {}
         self._models = models or ModelSettings()
+        # In a cluster: gives each tenant its way to the other shards. It is set before there is any tenant.
+        self.join_cluster: Callable[[Tenant], Shard] | None = None
         self._storage: Storage | None = None
 
     def use_storage(self, storage: Storage) -> None:
@@ -31,6 +34,7 @@ class Host:
         if name not in self.tenants:
             tenant = self.tenants[name] = Tenant(name, self.epoch, self.limits, self.account, self._models)
             tenant.use_storage(self._storage)
+            tenant.containers.shard = self.join_cluster(tenant) if self.join_cluster else None
             tenant.account.reclaim = lambda size: _reclaim(tenant.account, [tenant], size)
         return self.tenants[name]
 

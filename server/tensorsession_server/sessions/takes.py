@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from tensorsession.errors import Aborted, InvalidArgument
-from tensorsession_server.state.map_items import Item
-from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.state.map_images import MapJournal
+
+
+class Lender(Protocol):
+    """A staging map, or what stands in for one on another shard."""
+
+    journal: MapJournal | None
+
+    def commit(self, items: Sequence[Any]) -> None: ...
+
+    def give_back(self, items: Sequence[Any]) -> None: ...
 
 
 class Peer:
@@ -29,8 +39,8 @@ class Peer:
 class Take:
     owner: dict[str, Take]
     name: str
-    staging: StagingMap
-    items: list[Item]
+    staging: Lender
+    items: Sequence[Any]
     peer: Peer | None
     timer: asyncio.TimerHandle | None = None
 
@@ -44,7 +54,7 @@ class Take:
 
 def give_back(takes: list[Take]) -> None:
     """Each map gets its items in one step, so that no waiter sees a later one before an earlier."""
-    by_map: dict[StagingMap, list[Item]] = {}
+    by_map: dict[Lender, list[Any]] = {}
     for take in takes:
         take.end()
         by_map.setdefault(take.staging, []).extend(take.items)
@@ -59,7 +69,7 @@ class Takes:
     def __iter__(self) -> Iterator[Take]:
         return iter(self._takes.values())
 
-    def add(self, name: str, staging: StagingMap, items: list[Item], peer: Peer | None, hold: float | None) -> None:
+    def add(self, name: str, staging: Lender, items: Sequence[Any], peer: Peer | None, hold: float | None) -> None:
         self.give_back(name)
         take = self._takes[name] = Take(self._takes, name, staging, items, peer)
         if hold is not None:
@@ -69,7 +79,7 @@ class Takes:
             if peer.ended:
                 peer.give_back_all()
 
-    def map_of(self, name: str) -> StagingMap | None:
+    def map_of(self, name: str) -> Lender | None:
         return self._takes[name].staging if name in self._takes else None
 
     def commit(self, name: str, count: int | None) -> None:

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections import OrderedDict
 
+from tensorsession._cluster.placement import session_prefix
 from tensorsession._text import format_bytes
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from tensorsession.v1.graph_pb2 import GraphDef
@@ -17,7 +18,7 @@ from tensorsession_server.models.settings import ModelSettings
 from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.replies import KeptReplies
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.sessions.takes import Peer
+from tensorsession_server.sessions.takes import Peer, Takes
 from tensorsession_server.state.containers import Containers
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.waiting import calling_session
@@ -40,6 +41,7 @@ class Tenant:
         self.replies = KeptReplies(self.account, limits.max_kept_replies)
         self.sessions: dict[str, Session] = {}
         self.peers: dict[str, Peer] = {}
+        self.takes = Takes()  # those whose sessions are on other shards
         self.storage: Storage | None = None
         self._lease_timers: dict[str, asyncio.TimerHandle] = {}
         self._endings: OrderedDict[str, tuple[str, str]] = OrderedDict()
@@ -67,8 +69,9 @@ class Tenant:
             raise ResourceExhausted(
                 f"{len(self.sessions)} sessions are open already; close some, or raise --max-sessions", "SESSION_LIMIT"
             )
+        prefix = session_prefix(self.containers.shard.index) if self.containers.shard else ""
         session = Session(
-            f"{self.epoch:x}-{secrets.token_hex(16)}",  # the epoch tells a restart from any other end
+            f"{prefix}{self.epoch:x}-{secrets.token_hex(16)}",  # the epoch tells a restart from any other end
             Containers(self.account, self.limits) if isolated else self.containers,
             self.limits,
             lease or self.limits.idle_session_timeout,
@@ -98,7 +101,7 @@ class Tenant:
         if session_id in self._endings:
             cause, reason = self._endings[session_id]
             raise NotFound(f"the session has ended: {cause}", reason)
-        epoch, _, rest = session_id.partition("-")
+        epoch, _, rest = session_id.rpartition(".")[2].partition("-")
         if len(rest) == 32 and epoch != f"{self.epoch:x}":
             if self.storage is not None:
                 raise NotFound(

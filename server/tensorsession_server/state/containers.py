@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from tensorsession._cluster.placement import DEFAULT_CONTAINER as DEFAULT_CONTAINER
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession_server.limits import Limits
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.waiting import WaitingRoom
 
-DEFAULT_CONTAINER = "localhost"
+if TYPE_CHECKING:
+    from tensorsession_server.state.shard import Shard
+
 MAX_NAME_LENGTH = 1024
 _CONTAINER_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9.\-/]*")
 _RESOURCE_OVERHEAD = 2048
@@ -44,6 +47,7 @@ class Containers:
     def __init__(self, account: Account, limits: Limits) -> None:
         self.account = account
         self.waiting_room = WaitingRoom(limits.max_waiters)
+        self.shard: Shard | None = None  # in a cluster, whose other shards have some of the maps
         self._limit = limits.max_resources
         self._resources: dict[tuple[type, str, str], Resource] = {}
 

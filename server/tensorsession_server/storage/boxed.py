@@ -8,6 +8,7 @@ from typing import Any
 from tensorsession._dtypes import Array
 from tensorsession_server.kernels.variants import OptionalValue, TensorList
 from tensorsession_server.state.handles import HandleResource
+from tensorsession_server.state.partition import Partition
 from tensorsession_server.state.queue import Queue
 from tensorsession_server.state.resource_name import ResourceName
 from tensorsession_server.state.shared_maps import SecondMap
@@ -21,6 +22,7 @@ from tensorsession_server.storage import fields
 CLASSES: dict[str, Any] = {
     "map": StagingMap,
     "second map": SecondMap,
+    "partition": Partition,
     "variable": Variable,
     "resource variable": ResourceVariable,
     "queue": Queue,

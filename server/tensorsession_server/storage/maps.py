@@ -40,7 +40,8 @@ class MapName(NamedTuple):
         return name
 
     def create(self, host: Host) -> StagingMap:
-        containers, cls = host.tenant(self.tenant).containers, CLASSES[self.kind]
+        containers = host.tenant(self.tenant).containers
+        cls: type[StagingMap] = CLASSES[self.kind]
         fields.require(containers.find(cls, self.container, self.name) is None, "a map that another has too")
         return create_map(containers, cls, self.container, self.name)
 

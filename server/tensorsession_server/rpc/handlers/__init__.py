@@ -1,5 +1,14 @@
 """The handler of each call. Importing this registers them."""
 
-from tensorsession_server.rpc.handlers import listing, maps, master, models, sessions, tensor_arrays, tensors
+from tensorsession_server.rpc.handlers import (
+    listing,
+    maps,
+    master,
+    models,
+    sessions,
+    shard_calls,
+    tensor_arrays,
+    tensors,
+)
 
-__all__ = ["listing", "maps", "master", "models", "sessions", "tensor_arrays", "tensors"]
+__all__ = ["listing", "maps", "master", "models", "sessions", "shard_calls", "tensor_arrays", "tensors"]

@@ -32,7 +32,11 @@ _TAKERS_NAMED = 3
 
 @handles(pb.ListResourcesRequest)
 def list_resources(call: Call, request: pb.ListResourcesRequest, response: pb.ListResourcesResponse) -> None:
-    response.CopyFrom(listing_of(call.tenant, request.limit or _DEFAULT_LIMIT, tensors=request.tensors))
+    response.CopyFrom(listing_of(call.tenant, list_length(request), tensors=request.tensors))
+
+
+def list_length(request: pb.ListResourcesRequest) -> int:
+    return min(request.limit or _DEFAULT_LIMIT, MAX_LIMIT)
 
 
 def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> pb.ListResourcesResponse:

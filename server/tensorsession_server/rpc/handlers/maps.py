@@ -14,9 +14,11 @@ from tensorsession_server.rpc.dispatch import handles
 from tensorsession_server.rpc.handlers.map_codec import decode_item, decode_stack, encode_item, encode_items
 from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.state.containers import DEFAULT_CONTAINER, Containers
+from tensorsession_server.sessions.takes import Peer, Takes
+from tensorsession_server.state.containers import DEFAULT_CONTAINER, Containers, check_names
 from tensorsession_server.state.map_items import Item
-from tensorsession_server.state.shared_maps import find_maps, open_map
+from tensorsession_server.state.partition import Partition
+from tensorsession_server.state.shared_maps import find_maps, open_map, open_partition, require_whole_here
 from tensorsession_server.state.staging_map import StagingMap
 from tensorsession_server.state.waiting import calling_session
 
@@ -44,15 +46,54 @@ def open_ref(call: Call, ref: pb.MapRef) -> StagingMap:
     ordered, durable = stated.get("ordered"), stated.get("durable")
     if durable:
         _check_may_be_durable(call, ref)
-    if name := stated.get("shared_name"):
-        staging = open_map(_containers(call, ref), stated.get("container", ""), name, ordered)
-    else:
+    name, container, route = stated.get("shared_name"), stated.get("container", ""), stated.get("route", 0)
+    if not name:
+        if stated.get("partitioned"):
+            raise InvalidArgument("a private map is on its session's shard; give it a shared_name to partition it")
         staging = _owner(call, ref).open_private_map()
+    elif route > pb.MAP_ROUTE_WHOLE:
+        staging = open_partition(_containers(call, ref), container, name, create=route == pb.MAP_ROUTE_NEW_PARTITION)
+    else:
+        containers = _containers(call, ref)
+        require_whole_here(containers, container, name)
+        staging = open_map(containers, container, name, ordered)
     staging.state_settings(stated.get("capacity"), stated.get("memory_limit"), ordered, durable)
-    if durable and staging.journal is None:
+    if (durable or route == pb.MAP_ROUTE_NEW_PARTITION) and staging.durable and staging.journal is None:
         storage = call.tenant.require_storage("a durable map")
         storage.make_durable(call.tenant, ref.container or DEFAULT_CONTAINER, ref.shared_name, staging)
     return staging
+
+
+def _existing(call: Call, ref: pb.MapRef) -> list[StagingMap]:
+    containers = _containers(call, ref)
+    check_names(ref.container, ref.shared_name)
+    if ref.route <= pb.MAP_ROUTE_WHOLE:
+        require_whole_here(containers, ref.container, ref.shared_name)
+    return find_maps(containers, ref.container, ref.shared_name)
+
+
+def takes_of(call: Call, session_id: str) -> Takes:
+    """A take from another shard's session belongs to its connection alone."""
+    if not session_id and call.peer is not None and call.tenant.containers.shard is not None:
+        return call.tenant.takes
+    return call.use_session(session_id).takes
+
+
+def taker(call: Call, request: pb.MapTakeRequest) -> Peer | None:
+    """The connection with which the take is to end."""
+    peer = call.peer or call.tenant.peers.get(request.client)
+    if peer is None and request.client:
+        raise InvalidArgument("client names no open Stream")
+    if len(request.take_id) > MAX_NAME_LENGTH:
+        raise InvalidArgument(f"take_id has at most {MAX_NAME_LENGTH} bytes")
+    return peer
+
+
+def reply_limit(call: Call, request: Any) -> int:
+    """0 if there is none, as on a stream, unless a shard is passing a unary call on by it."""
+    if call.peer is not None and not (request.map.forwarded and request.max_reply_bytes):
+        return 0
+    return min(request.max_reply_bytes or _DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES)
 
 
 def _check_may_be_durable(call: Call, ref: pb.MapRef) -> None:
@@ -70,6 +111,7 @@ def describe_map(staging: StagingMap, container: str, name: str, proto: pb.MapSt
         memory_limit=staging.memory_limit,
         ordered=bool(staging.ordered),
         durable=bool(staging.durable),
+        partitioned=isinstance(staging, Partition),
         closed=staging.closed,
         size=len(staging.ready),
         incomplete_size=len(staging.incomplete),
@@ -85,8 +127,9 @@ def describe_map(staging: StagingMap, container: str, name: str, proto: pb.MapSt
 
 def _hand_over(call: Call, staging: StagingMap, items: list[Item], request: Any, response: Any) -> None:
     """Encodes claimed items, or gives them back if the caller could not receive them."""
-    unary = call.reply_payloads is None
-    limit = min(request.max_reply_bytes or _DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES) if unary else 0
+    limit = reply_limit(call, request)
+    if unary := bool(limit):
+        call.reply_payloads = None
     try:
         size = sum([item.nbytes for item in items]) if unary else 0
         if size <= limit:
@@ -174,30 +217,25 @@ async def pop_many(call: Call, request: pb.MapPopManyRequest, response: pb.MapPo
 
 @handles(pb.MapTakeRequest)
 async def take(call: Call, request: pb.MapTakeRequest, response: pb.MapTakeResponse) -> None:
-    session = call.use_session(request.map.session_id)
-    hold = seconds(request, "give_back_after")
-    peer = call.peer or call.tenant.peers.get(request.client)
-    if peer is None and request.client:
-        raise InvalidArgument("client names no open Stream")
-    if len(request.take_id) > MAX_NAME_LENGTH:
-        raise InvalidArgument(f"take_id has at most {MAX_NAME_LENGTH} bytes")
+    takes = takes_of(call, request.map.session_id)
+    hold, peer = seconds(request, "give_back_after"), taker(call, request)
     staging = open_ref(call, request.map)
     items = await _claim_many(staging, request)
     _hand_over(call, staging, items, request, response)
     response.take_id = request.take_id or secrets.token_hex(16)
-    session.takes.add(response.take_id, staging, items, peer, hold)
+    takes.add(response.take_id, staging, items, peer, hold)
     call.repeatable = peer is not None  # a retry means that the connection broke, and gave the items back
 
 
 @handles(pb.MapCommitRequest)
 def commit(call: Call, request: pb.MapCommitRequest, response: pb.MapCommitResponse) -> None:
     count = request.count if request.HasField("count") else None
-    call.use_session(request.session_id).takes.commit(request.take_id, count)
+    takes_of(call, request.session_id).commit(request.take_id, count)
 
 
 @handles(pb.MapGiveBackRequest)
 def give_back(call: Call, request: pb.MapGiveBackRequest, response: pb.MapGiveBackResponse) -> None:
-    call.use_session(request.session_id).takes.give_back(request.take_id)
+    takes_of(call, request.session_id).give_back(request.take_id)
 
 
 @handles(pb.MapStatsRequest)
@@ -208,10 +246,7 @@ def stats(call: Call, request: pb.MapStatsRequest, response: pb.MapStatsResponse
 @handles(pb.MapClearRequest)
 async def clear(call: Call, request: pb.MapClearRequest, response: pb.MapClearResponse) -> None:
     ref = request.map
-    if ref.shared_name:
-        maps = find_maps(_containers(call, ref), ref.container, ref.shared_name)
-    else:
-        maps = list(filter(None, [_owner(call, ref).private_map]))
+    maps = _existing(call, ref) if ref.shared_name else list(filter(None, [_owner(call, ref).private_map]))
     response.found = bool(maps)
     durable = any(staging.journal for staging in maps)
     for removed in [staging.clear() for staging in maps]:
@@ -234,6 +269,5 @@ def delete(call: Call, request: pb.MapDeleteRequest, response: pb.MapDeleteRespo
     if not ref.shared_name:
         response.found = _owner(call, ref).delete_private_map()
         return
-    containers = _containers(call, ref)
-    for staging in find_maps(containers, ref.container, ref.shared_name):
-        response.found = containers.delete(type(staging), ref.container, ref.shared_name)
+    for staging in _existing(call, ref):
+        response.found = _containers(call, ref).delete(type(staging), ref.container, ref.shared_name)

@@ -13,7 +13,7 @@ from tensorsession_server.rpc.handlers.maps import describe_map
 from tensorsession_server.rpc.handlers.runs import decode_feeds, run_graph
 from tensorsession_server.state.staging_map import StagingMap
 
-_MAX_MAPS_IN_STATS = 1000
+MAX_MAPS_IN_STATS = 1000
 
 
 @handles(pb.CreateSessionRequest)
@@ -98,5 +98,5 @@ def get_stats(call: Call, request: pb.GetStatsRequest, response: pb.GetStatsResp
     response.model_bytes = sum(model.nbytes for model in tenant.models)
     response.waiters = tenant.containers.waiting_room.count
     maps = ((found, container, name) for container, name, found in tenant.containers if isinstance(found, StagingMap))
-    for staging, container, name in islice(maps, _MAX_MAPS_IN_STATS):
+    for staging, container, name in islice(maps, MAX_MAPS_IN_STATS):
         describe_map(staging, container, name, response.maps.add())

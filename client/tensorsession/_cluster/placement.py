@@ -1,0 +1,50 @@
+"""Which shard has what. Stored data lies where these functions put it, so their results may never change."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+
+DEFAULT_CONTAINER = "localhost"
+# The reasons with which a shard, having done nothing, says that the map is not as its caller took it to be.
+PARTITIONED = "MAP_PARTITIONED"
+NO_PARTITION = "NO_PARTITION"
+
+_64_BITS = 2**64 - 1
+
+
+@functools.lru_cache(maxsize=1024)
+def shard_of_map(container: str, name: str, count: int) -> int:
+    """The map's owner: it has the whole map, or else the partition by which others learn that there are more."""
+    digest = hashlib.sha256(f"{container or DEFAULT_CONTAINER}\0{name}".encode()).digest()
+    return int.from_bytes(digest[:8], "big") % count
+
+
+def shard_of_key(key: int, count: int) -> int:
+    """Each block of `count` keys has one on each shard, turned by a hash so that keys in strides spread too."""
+    return (key + _turn(key // count)) % count
+
+
+def first_key_of_shard(least: int, shard: int, count: int) -> int:
+    """The least key from `least` on that the shard has."""
+    block = least // count
+    keys = (each * count + (shard - _turn(each)) % count for each in (block, block + 1))
+    return next(key for key in keys if key >= least)
+
+
+def session_prefix(shard: int) -> str:
+    return f"{shard}."
+
+
+def shard_of_session(session_id: str, count: int) -> int | None:
+    """None if no shard of the cluster can have made this id."""
+    number, dot, _ = session_id[:8].partition(".")
+    return int(number) if dot and number.isdecimal() and int(number) < count else None
+
+
+def _turn(block: int) -> int:
+    """The finalizer of SplitMix64."""
+    mixed = block & _64_BITS
+    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
+    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB & _64_BITS
+    return mixed ^ mixed >> 31

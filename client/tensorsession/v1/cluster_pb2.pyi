@@ -1,0 +1,91 @@
+import datetime
+
+from google.protobuf import duration_pb2 as _duration_pb2
+from tensorsession.v1 import call_pb2 as _call_pb2
+from tensorsession.v1 import staging_map_pb2 as _staging_map_pb2
+from tensorsession.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class PartitionPhase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PARTITION_PHASE_UNSPECIFIED: _ClassVar[PartitionPhase]
+    PARTITION_PHASE_JAMMED: _ClassVar[PartitionPhase]
+    PARTITION_PHASE_CLOSED: _ClassVar[PartitionPhase]
+    PARTITION_PHASE_DRAINED: _ClassVar[PartitionPhase]
+PARTITION_PHASE_UNSPECIFIED: PartitionPhase
+PARTITION_PHASE_JAMMED: PartitionPhase
+PARTITION_PHASE_CLOSED: PartitionPhase
+PARTITION_PHASE_DRAINED: PartitionPhase
+
+class ClusterInfo(_message.Message):
+    __slots__ = ("id", "shard", "addresses")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    shard: int
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., shard: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class MapWatchRequest(_message.Message):
+    __slots__ = ("map", "size", "phase", "timeout")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    map: _staging_map_pb2.MapRef
+    size: int
+    phase: PartitionPhase
+    timeout: _duration_pb2.Duration
+    def __init__(self, map: _Optional[_Union[_staging_map_pb2.MapRef, _Mapping]] = ..., size: _Optional[int] = ..., phase: _Optional[_Union[PartitionPhase, str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+
+class MapWatchResponse(_message.Message):
+    __slots__ = ("size", "phase", "epoch")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    phase: PartitionPhase
+    epoch: int
+    def __init__(self, size: _Optional[int] = ..., phase: _Optional[_Union[PartitionPhase, str]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapOpRequest(_message.Message):
+    __slots__ = ("map", "action", "ordered", "capacity", "memory_limit", "dtypes", "key", "indices", "values", "call_id")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    ORDERED_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    DTYPES_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    map: _staging_map_pb2.MapRef
+    action: str
+    ordered: bool
+    capacity: int
+    memory_limit: int
+    dtypes: _containers.RepeatedScalarFieldContainer[_tensor_pb2.DataType]
+    key: int
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    values: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
+    call_id: _call_pb2.CallId
+    def __init__(self, map: _Optional[_Union[_staging_map_pb2.MapRef, _Mapping]] = ..., action: _Optional[str] = ..., ordered: bool = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., key: _Optional[int] = ..., indices: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MapOpResponse(_message.Message):
+    __slots__ = ("number", "values", "epoch")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    values: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
+    epoch: int
+    def __init__(self, number: _Optional[int] = ..., values: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""Several servers as shards of one cluster: how each passes calls on, and how Ray runs them."""
