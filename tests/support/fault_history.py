@@ -20,10 +20,13 @@ class History:
     total_put: int = 0
     total_popped: int = 0
 
-    def read(self, path):
-        """Adds one process's log, in which each "put" or "commit" is followed by its outcome."""
+    def read(self, path, takes_are_whole=True):
+        """Adds one process's log, in which each "put" or "commit" is followed by its outcome.
+
+        A take from a partitioned map is not whole: each shard commits its part, so each item is in doubt alone.
+        """
         lines = path.read_text().split("\n")[:-1]  # a kill may have cut the last line short
-        asked = None
+        asked, doubtful = None, []
         for event, items in map(json.loads, lines):
             items = list(map(tuple, items))
             if event in ("put", "commit"):
@@ -35,9 +38,12 @@ class History:
                     self.acknowledged += asked[1]
                 elif event == "acknowledged":
                     self.committed.append(asked[1])
+                elif event == "in part":
+                    doubtful.append(asked[1])
                 asked = None
         if asked is not None:
-            (self.maybe_put if asked[0] == "put" else self.maybe_committed).append(asked[1])
+            (self.maybe_put if asked[0] == "put" else doubtful).append(asked[1])
+        self.maybe_committed += doubtful if takes_are_whole else [[item] for take in doubtful for item in take]
 
     def faults(self):
         """A line for each way in which the map broke its promise."""

@@ -1,4 +1,4 @@
-"""A producer or a consumer of the fault test: `python fault_workers.py ROLE NUMBER SEED TARGET LOG`.
+"""A producer or a consumer of the fault test: `python fault_workers.py ROLE NUMBER SEED TARGET MAP LOG`.
 
 It ends when the map is closed. Any error that the guarantees do not allow ends it with a traceback.
 """
@@ -12,8 +12,6 @@ import sys
 import numpy as np
 
 import tensorsession as ts
-
-MAP = {"shared_name": "work", "capacity": 2000, "durable": True}
 
 
 def item_for(producer, serial):
@@ -53,31 +51,31 @@ def consume(staging, number, chance, note):
         except ts.errors.OutOfRange:
             return
         except ts.errors.Aborted as error:
-            if error.reason not in ("TAKE_ENDED", "SESSION_RESTORED"):
+            if error.reason not in ("TAKE_ENDED", "TAKE_PARTLY_ENDED", "SESSION_RESTORED"):
                 raise
-            note("refused")
+            note("in part" if error.reason == "TAKE_PARTLY_ENDED" else "refused")
         else:
             note("acknowledged")
 
 
-def open_map(target):
+def open_map(target, settings):
     while True:
         try:
             session = ts.connect(target, transport="stream", timeout=None, reconnect_timeout=None, close_on_exit=False)
-            return session.staging_map(**MAP)
+            return session.staging_map(**settings)
         except ts.errors.Aborted as error:
             if error.reason not in ("SERVER_RESTARTED", "SESSION_RESTORED"):
                 raise
 
 
-def main(role, number, seed, target, path):
+def main(role, number, seed, target, settings, path):
     log = os.open(path, os.O_WRONLY | os.O_APPEND)
 
     def note(event, items=()):
         os.write(log, json.dumps([event, items]).encode() + b"\n")
 
     work = {"producer": produce, "consumer": consume}[role]
-    work(open_map(target), int(number), random.Random(f"{seed} {number}"), note)
+    work(open_map(target, json.loads(settings)), int(number), random.Random(f"{seed} {number}"), note)
 
 
 if __name__ == "__main__":

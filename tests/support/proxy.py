@@ -7,7 +7,7 @@ import time
 
 
 class Proxy:
-    def __init__(self, upstream):
+    def __init__(self, upstream, port=0):
         self.upstream = upstream  # may be changed, for a server that comes back on another port
         self.delay = 0.0  # seconds, for each read
         self.swallow_replies = False
@@ -15,7 +15,7 @@ class Proxy:
         self.cut_after_request_bytes = None
         self._lock = threading.Lock()
         self._sockets = set()
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(("127.0.0.1", port))
         self.target = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 

@@ -36,8 +36,7 @@ def start(plan: Plan, check_peer: Callable[[str], None] | None) -> None:
     if running := shard_count():
         raise AlreadyExists(
             f"a cluster of {running} shards is up already, and its size cannot change, as its data would be looked for "
-            "on other shards; see `tensorsession cluster status`, or stop it with `tensorsession cluster down`",
-            "SHARD_COUNT",
+            "on other shards; see `tensorsession cluster status`, or stop it with `tensorsession cluster down`"
         )
     nodes = _nodes(plan)
     places = {shard: (nodes[shard % len(nodes)], True) for shard in range(plan.count)}
@@ -103,7 +102,7 @@ def _actors(count: int) -> dict[int, Any]:
 def _nodes(plan: Plan) -> list[str]:
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     if not nodes:
-        raise FailedPrecondition("this Ray has no node with a CPU to run a shard on; add a worker node", "NO_RAY")
+        raise FailedPrecondition("this Ray has no node with a CPU to run a shard on; add a worker node")
     if len({node["NodeManagerAddress"] for node in nodes}) > 1 and plan.listen.host not in EVERY_INTERFACE:
         raise InvalidArgument(
             f"this Ray has several machines, whose shards could not reach each other on {plan.listen.host}; pass "
@@ -152,7 +151,7 @@ def _wait_until_serving(actors: list[Any]) -> list[dict[str, Any]]:
         reports = _get([actor.report.remote() for actor in actors])
         for shard, report in enumerate(reports):
             if report["error"]:
-                raise FailedPrecondition(f"shard {shard} did not start: {report['error']}", "SHARD_FAILED")
+                raise FailedPrecondition(f"shard {shard} did not start: {report['error']}")
         if all(report["knows_all"] for report in reports):
             return reports
         time.sleep(0.1)
@@ -166,5 +165,5 @@ def _get(started: list[Any]) -> list[Any]:
     except RayError as error:
         cause = str(error.cause if isinstance(error, RayTaskError) else error).strip().rpartition("\n")[2]
         raise FailedPrecondition(
-            f"a node of the Ray failed: {cause}; each needs this release of tensorsession installed", "SHARD_FAILED"
+            f"a node of the Ray failed: {cause}; each needs this release of tensorsession installed"
         ) from None

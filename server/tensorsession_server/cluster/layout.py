@@ -53,8 +53,7 @@ def own_folder(directory: str, label: Label) -> Path:
     if read_label(folder) != label:
         raise FailedPrecondition(
             f"this node does not have the shard's state in {folder}; mount the directory on every node, or stop the "
-            "cluster and start it again, so that each shard is placed with its folder",
-            "STATE_ELSEWHERE",
+            "cluster and start it again, so that each shard is placed with its folder"
         )
     return folder
 
@@ -82,14 +81,12 @@ def check_labels(directory: str, seen: Mapping[str, list[Label]], count: int) ->
         raise FailedPrecondition(
             f"{directory} holds the state of {shards} shards; with {count}, maps and keys would be looked for on other "
             f"shards than those that have them. Start with --shards {shards}; or start the new size with another "
-            "--state-dir, and copy over what you need",
-            "SHARD_COUNT",
+            "--state-dir, and copy over what you need"
         )
     if missing := sorted(set(range(count)) - {label.shard for label in labels}):
         raise FailedPrecondition(
             f"no node has {folder_of(directory, missing[0])}; bring its node back, or restore the folder; to start "
-            f"that shard empty, make the folder with a copy of another's {_LABEL}, and correct its `shard`",
-            "STATE_ELSEWHERE",
+            f"that shard empty, make the folder with a copy of another's {_LABEL}, and correct its `shard`"
         )
     return cluster
 
@@ -101,4 +98,4 @@ def refuse_for_single_server(directory: str) -> None:
 
 
 def _refusal(cause: str) -> FailedPrecondition:
-    return FailedPrecondition(f"{cause}; nothing was changed; choose another --state-dir", "STATE_ELSEWHERE")
+    return FailedPrecondition(f"{cause}; nothing was changed; choose another --state-dir")

@@ -65,10 +65,10 @@ def start() -> LocalRay:
                     start_new_session=True,
                 )
     except OSError as error:
-        raise Unavailable(f"cannot use {folder}: {error.strerror}; set XDG_STATE_HOME", "NO_RAY") from None
+        raise Unavailable(f"cannot use {folder}: {error.strerror}; set XDG_STATE_HOME") from None
     found = find()
     if found is None:
-        raise Unavailable(f"Ray did not start; {folder / 'ray.log'} says why", "NO_RAY")
+        raise Unavailable(f"Ray did not start; {folder / 'ray.log'} says why")
     return found
 
 

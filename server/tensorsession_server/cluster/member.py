@@ -66,8 +66,7 @@ def check_reachable(told: dict[str, Any], directory: str, tls_files: list[str | 
     except Error as error:
         raise FailedPrecondition(
             f"the shards cannot call each other: {error.message.partition('; ')[0]}; pass --tls-ca and "
-            "--tls-server-name, and with --tls-client-ca, a --tls-cert that it signed for clients too",
-            "SHARD_FAILED",
+            "--tls-server-name, and with --tls-client-ca, a --tls-cert that it signed for clients too"
         ) from None
 
 

@@ -20,7 +20,7 @@ _GCS_PORT = 6379
 
 def require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
-        raise FailedPrecondition("a cluster needs Ray: pip install 'tensorsession[cluster]'", "MISSING_EXTRA")
+        raise FailedPrecondition("a cluster needs Ray: pip install 'tensorsession[cluster]'")
 
 
 def connect(address: str) -> None:
@@ -36,14 +36,13 @@ def connect(address: str) -> None:
         try:
             socket.create_connection(head, _PROBE_SECONDS).close()
         except OSError as error:
-            raise Unavailable(f"no Ray answers at {address}: {error.strerror or error}; {advice}", "NO_RAY") from None
+            raise Unavailable(f"no Ray answers at {address}: {error.strerror or error}; {advice}") from None
 
     def give_up() -> None:  # Ray would try for many minutes, and cannot be interrupted
         print(f"Error: what listens at {address} is no Ray, or has no node on this machine; {advice}", file=sys.stderr)
         os._exit(1)
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray
 
     from tensorsession_server.cluster.actor import NAMESPACE
@@ -54,6 +53,6 @@ def connect(address: str) -> None:
         ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.CRITICAL)
     except Exception as error:
         cause = quote(str(error).strip().partition("\n")[0], 300)
-        raise Unavailable(f"cannot use the Ray at {address}: {cause}; {advice}", "NO_RAY") from None
+        raise Unavailable(f"cannot use the Ray at {address}: {cause}; {advice}") from None
     finally:
         watchdog.cancel()

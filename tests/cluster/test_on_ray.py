@@ -1,0 +1,36 @@
+"""Runs tests/on_ray in a network of its own. `python benchmarks/isolation.py -m pytest tests/on_ray` does the same."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.servers import run_cli
+from support.tools import ROOT
+
+ISOLATED = [sys.executable, ROOT / "benchmarks/isolation.py"]
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("path", sorted((ROOT / "tests/on_ray").glob("test_*.py")), ids=lambda path: path.stem)
+def test_on_ray(path):
+    trial = subprocess.run([*ISOLATED, "-c", "import ray"], capture_output=True, text=True)
+    if trial.returncode and not os.environ.get("TENSORSESSION_REQUIRE_TOOLS"):
+        pytest.skip(f"needs Ray, and a network namespace: {trial.stderr.splitlines()[-1]}")
+    assert subprocess.run([*ISOLATED, "-m", "pytest", "-q", path], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--listen", "0.0.0.0:8470"], "anyone who can reach"),
+        (["--listen", "65535"], "more ports"),
+        (["--metrics-listen", "8471"], "ports 8470 to 8471"),
+        (["--listen", "0", "--advertise", "9000"], "a port other than 0"),
+        (["--max-memory", "lots"], "--max-memory"),
+    ],
+)
+def test_bad_flags_are_refused_before_ray_starts(flags, cause):
+    refused = run_cli("cluster", "up", "--shards", 2, *flags)
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1) and cause in refused.stderr
