@@ -66,30 +66,35 @@ def speeds(ways, rounds):
     return rates
 
 
-def memory(session, model, process, count):
-    """The cache grows with each token, as it must. What is to stay flat is all the rest."""
-    print("\n| Token | Cache | Server's other memory | Client's memory | Handles | Nodes |\n|---|---|---|---|---|---|")
-    others, tokens = [], generate(session, model, [464])
-    for done in range(count // 10, count + 1, count // 10):
-        list(itertools.islice(tokens, count // 10))
-        stats = session.stats()
-        others.append((process.memory_info().rss - stats.held_bytes) / MIB)
-        sizes = stats.held_bytes / MIB, others[-1], psutil.Process().memory_info().rss / MIB
-        print(f"| {done} | {' | '.join(f'{size:.0f} MiB' for size in sizes)} | {stats.handles} | {stats.graph_nodes} |")
-    return max(others) / others[0]
+def memory(path, prompt, *, restart):
+    """The server's resident memory after each 100 tokens. With `restart`, each 100 follow the prompt anew."""
+    print("\n| Tokens | Cache | Server | Client | Handles | Nodes |\n|---|---|---|---|---|---|")
+    with server() as (target, process), ts.connect(target, transport="stream") as session:
+        model, residents = session.load_model(path), []
+        tokens = generate(session, model, prompt)
+        for done in range(100, 1001, 100):
+            list(itertools.islice(tokens, 100))
+            residents.append(process.memory_info().rss)
+            stats = session.stats()
+            sizes = stats.held_bytes, residents[-1], psutil.Process().memory_info().rss
+            cells = done, *(f"{size / MIB:.0f} MiB" for size in sizes), stats.handles, stats.graph_nodes
+            print(f"| {' | '.join(map(str, cells))} |")
+            if restart:
+                tokens = generate(session, model, prompt)
+    return residents
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--memory-tokens", type=int, default=1000, help="0 leaves that part out")
+    parser.add_argument("--only", choices=["speed", "memory"])
     options = parser.parse_args()
     path = export("distilbert/distilgpt2")
     prompt = np.random.default_rng(0).integers(50_000, size=options.context).tolist()
     met = []
 
-    if options.rounds:
+    if options.only != "memory":
         with server() as (target, _), ts.connect(target, transport="stream") as tcp, ts.connect(target) as lane:
             over_tcp, over_lane = tcp.load_model(path), lane.load_model(path)
             runtime = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -109,11 +114,14 @@ def main():
             met.append(ratio >= goal)
             print(f"{HANDLES} / {other}: {ratio:.2f}; the target of {goal} is {'met' if met[-1] else 'MISSED'}")
 
-    if options.memory_tokens:
-        with server() as (target, process), ts.connect(target, transport="stream") as session:
-            growth = memory(session, session.load_model(path), process, options.memory_tokens)
-        met.append(growth <= 1.1)
-        print(f"its peak / its first: {growth:.2f}; the target of 1.1 at most is {'met' if met[-1] else 'MISSED'}")
+    if options.only != "speed":
+        print("\nTen texts of 100 tokens, each after the prompt:")
+        residents = memory(path, prompt, restart=True)
+        spread = max(residents) / min(residents)
+        met.append(spread <= 1.05)
+        print(f"most / least: {spread:.3f}; the target of 1.05 at most is {'met' if met[-1] else 'MISSED'}")
+        print("\nOne text, whose cache must grow:")
+        memory(path, prompt[:1], restart=False)
     sys.exit(not all(met))
 
 

@@ -96,10 +96,15 @@ def _makes_strings(node: Any, attribute: Any) -> bool:
     return bool(attribute.name.endswith(("_string", "_strings")) or attribute.s == b"TO_STRING")
 
 
-def _memory() -> tuple[int, int]:
-    """This process's own resident bytes, and those that RLIMIT_DATA counts. Zeros where there is no /proc."""
+def return_freed_memory() -> None:
+    """A load frees several times the model's size, which glibc would keep."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _memory() -> tuple[int, int]:
+    """This process's own resident bytes, and those that RLIMIT_DATA counts. Zeros where there is no /proc."""
+    return_freed_memory()
     with contextlib.suppress(OSError), open("/proc/self/statm") as statm:
         _, resident, shared, _, _, data, _ = (int(pages) * resource.getpagesize() for pages in statm.read().split())
         return resident - shared, data

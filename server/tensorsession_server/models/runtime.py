@@ -69,6 +69,7 @@ class Runtime:
             raise InvalidArgument(f"the model did not load: {cause}", "MALFORMED_MODEL") from None
         finally:
             _offer_arena(1)  # so that the model's goes when the model does
+            rehearsal.return_freed_memory()
 
     def cancel_open(self) -> None:
         self._options.set_load_cancellation_flag(True)
