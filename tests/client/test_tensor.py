@@ -122,3 +122,18 @@ def test_a_slip_is_named(make, cause):
 def test_what_dlpack_cannot_carry_says_what_to_use(dtype):
     with pytest.raises(BufferError, match=r"numpy\(\)"):
         np.from_dlpack(ts.Tensor.allocate(dtype, [1]))
+
+
+def test_a_large_results_memory_is_reused_only_when_its_last_view_has_gone(server):
+    size = 32 * 2**20
+    with ts.connect(server.target, transport="stream") as session:
+        ones, twos = (session.put(np.full(size, value, np.uint8)) for value in (1, 2))
+        view = session.get(ones)[::4096]
+        other = session.get(twos)
+        address = other.ctypes.data
+        assert (view == 1).all() and (other == 2).all()
+
+        del other
+        again = session.get(ones)
+
+        assert again.ctypes.data == address and (again == 1).all()

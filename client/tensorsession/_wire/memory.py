@@ -31,6 +31,8 @@ HUGE_PAGE_BYTES = 2 * 1024**2
 _WORTH_A_THREAD_BYTES = 16 * 1024**2
 # Giving this much back to the system takes milliseconds, so a thread does it.
 _SLOW_TO_FREE_BYTES = 32 * 1024**2
+_MAX_SPARE_BYTES = 128 * 1024**2
+_SPARE_SECONDS = 1
 _MAX_FILE_MAPPINGS = 30_000  # Linux allows a process 65,530 mappings by default
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # from Linux 6.1
@@ -44,6 +46,7 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 _live: set[int] = set()  # the addresses of file mappings
 _descriptors: set[int] = set()  # those that mappings keep open
+_spare: list[Mapping] = []  # one at most
 _to_free: queue.SimpleQueue[tuple[int, int, int]] | None = None
 
 
@@ -83,7 +86,10 @@ def free_in_background() -> None:
 
     def work() -> None:
         while True:
-            _free(*pending.get())
+            try:
+                _free(*pending.get(timeout=_SPARE_SECONDS))
+            except queue.Empty:
+                _spare.clear()
 
     threading.Thread(target=work, name="unmap", daemon=True).start()
 
@@ -102,12 +108,23 @@ class Mapping:
             _descriptors.add(descriptor)
 
     def __del__(self, finalizing: object = sys.is_finalizing) -> None:
-        if finalizing():  # type: ignore[operator]
+        if finalizing() or not self.size:  # type: ignore[operator]
             return
         if _to_free is not None and self.size >= _SLOW_TO_FREE_BYTES:
             _to_free.put((self.address, self.size, self.descriptor))
         else:
             _free(self.address, self.size, self.descriptor)
+
+
+class _Reusable(Mapping):
+    """Once dropped it is the spare, as the next tensor is likely to be of its size, and new pages are slow."""
+
+    def __del__(self, finalizing: object = sys.is_finalizing) -> None:
+        if finalizing():  # type: ignore[operator]
+            return
+        if _to_free is None and hasattr(mmap, "MADV_FREE"):  # no thread will free it, so let the system, at need
+            _libc.madvise(self.address, self.size, mmap.MADV_FREE)
+        _spare[:] = [Mapping(self.address, self.size, writable=True)]
 
 
 def keep_chunk_buffers() -> None:
@@ -116,21 +133,32 @@ def keep_chunk_buffers() -> None:
 
 
 def allocate(size: int) -> Array:
-    """Bytes to be filled. Pages are taken as they are written."""
+    """Bytes to be filled, all of them: they may hold an earlier tensor. Pages are taken as they are written."""
     if size < _SLOW_TO_FREE_BYTES:
         return np.empty(size, np.uint8)
-    address = _map(None, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-    array = np.asarray(Mapping(address, size, writable=True))
+    address = _take_spare(size) or _map(None, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    array = np.asarray((_Reusable if size <= _MAX_SPARE_BYTES else Mapping)(address, size, writable=True))
     use_huge_pages(array, True)
     return array
 
 
 def use_huge_pages(allocated: Array, wanted: bool) -> None:
     """They fill faster, but the first write to each can stall its thread for milliseconds."""
-    if isinstance(allocated.base, Mapping) and hasattr(mmap, "MADV_HUGEPAGE"):
-        _libc.madvise(
-            allocated.base.address, allocated.base.size, mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE
-        )
+    owner = allocated.base
+    if isinstance(owner, Mapping) and hasattr(mmap, "MADV_HUGEPAGE"):
+        _libc.madvise(owner.address, owner.size, mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
+
+
+def _take_spare(size: int) -> int | None:
+    """Its address, if it is of that size. If not, it is freed."""
+    try:
+        spare = _spare.pop()
+    except IndexError:
+        return None
+    if spare.size != size:
+        return None
+    spare.size = 0  # so that it has nothing to free
+    return spare.address
 
 
 def _new_file() -> int:

@@ -16,7 +16,7 @@ from tensorsession.errors import Cancelled, Error, InvalidArgument, ResourceExha
 from tensorsession.v1 import stream_pb2 as pb
 from tensorsession_server.rpc import dispatch
 from tensorsession_server.rpc.call import Call
-from tensorsession_server.rpc.express import ExpressCalls
+from tensorsession_server.rpc.express import ExpressCalls, Send
 from tensorsession_server.rpc.status import shortened
 from tensorsession_server.sessions.replies import MAX_NAME_LENGTH, Reply, Running
 from tensorsession_server.sessions.takes import Peer
@@ -49,7 +49,7 @@ class Conversation(Receiver, Generic[Piece]):
         hang_up: Callable[[], None],
         *,
         maps_files: bool = False,
-        send_now: Callable[[bytes], None] | None = None,
+        send_now: Send | None = None,
         on_pace: Callable[[int], None] | None = None,
     ) -> None:
         self.outbox: Outbox[Piece] = Outbox()
@@ -218,9 +218,11 @@ class Conversation(Receiver, Generic[Piece]):
                 self._running.pop(call).leave()
             self._reply(call, None, Cancelled("the call was cancelled"))
 
-    def _send(self, message: bytes) -> None:
+    def _send(self, parts: list[express.Buffer]) -> bytes:
+        message = b"".join(parts)
         self.outbox.add_message(message)
         self._wake()
+        return message
 
     def _reply(self, call: int, method: Method | None, outcome: Reply | Error) -> None:
         if isinstance(outcome, Reply):

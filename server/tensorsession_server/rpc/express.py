@@ -29,6 +29,8 @@ from tensorsession_server.state.map_items import Item, Layout
 
 # The key, the outline and the tensors of a reply.
 _Served: TypeAlias = tuple[int, bytes, Sequence[Array]]
+# Sends a message that is in parts, and returns it whole.
+Send: TypeAlias = Callable[[list[Buffer]], bytes]
 
 _REQUEST_BYTES, _REPLY_BYTES = REQUEST.size, REPLY.size
 _MAX_REQUEST_BYTES = _REQUEST_BYTES + express.MAX_OUTLINE_BYTES + express.MAX_BYTES
@@ -54,14 +56,14 @@ def _with_tensors(key: int, layout: Layout, tensors: Sequence[Array]) -> _Served
     return (key, outline, tensors) if len(outline) <= express.MAX_OUTLINE_BYTES else None
 
 
-def _reply(call: int, key: int, outline: bytes, tensors: Sequence[Array]) -> bytes:
+def _reply(call: int, key: int, outline: bytes, tensors: Sequence[Array]) -> list[Buffer]:
     parts: list[Buffer] = [b"", outline]
     size = _REPLY_BYTES + len(outline)
     for tensor in tensors:
         parts.append(express.bytes_of(tensor))
         size += tensor.nbytes
     parts[0] = REPLY.pack(TAG, padded_length(size), True, len(outline), call, key)
-    return b"".join(parts)
+    return parts
 
 
 class _Outlined:
@@ -160,9 +162,9 @@ class _Run(_Outlined):
 
 
 class ExpressCalls:
-    """Those of one connection. `send` takes each reply."""
+    """Those of one connection."""
 
-    def __init__(self, tenant: Tenant, send: Callable[[bytes], None]) -> None:
+    def __init__(self, tenant: Tenant, send: Send) -> None:
         self._tenant = tenant
         self._send = send
         self._outlines: dict[bytes, _Outlined] = {}
@@ -183,7 +185,7 @@ class ExpressCalls:
             if earlier := caller.calls.get(sequence):
                 if not isinstance(earlier, Reply) or earlier.method != "express":
                     return call, InvalidArgument("call_id is in use")
-                self._send(earlier.body)
+                self._send([earlier.body])
                 return None
         served = None
         if dispatch.express_observers is not None:
@@ -196,12 +198,11 @@ class ExpressCalls:
             except (Error, DecodeError, MemoryError):
                 pass
         if served is None:  # the ordinary call that follows does the acknowledging
-            self._send(REPLY.pack(TAG, padded_length(_REPLY_BYTES), False, 0, call, 0))
+            self._send([REPLY.pack(TAG, padded_length(_REPLY_BYTES), False, 0, call, 0)])
             return None
         # The client reads the reply while the books are brought up to date. No other call runs before they are.
         try:
-            reply = _reply(call, *served)
-            self._send(reply)
+            reply = self._send(_reply(call, *served))
         finally:
             outlined.finish()
         if caller is not None:

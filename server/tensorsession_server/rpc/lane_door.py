@@ -126,9 +126,8 @@ class _Watch:
         turn_ends = time.perf_counter() + _POLL_SECONDS_PER_TURN
         while not poll(0):
             if time.perf_counter() > turn_ends:
-                self._next_turn = (
-                    self._loop.call_soon(self._poll, poll, read) if turn_ends < self._expected_by else None
-                )
+                if turn_ends < self._expected_by:
+                    self._next_turn = self._loop.call_soon(self._poll, poll, read)
                 return
         read()
 
@@ -179,22 +178,28 @@ class _Connection:
             return
         outbox = self._outbox
         if len(outbox.messages) == 1:
-            self._send_now(outbox.pop_message())
-        if self._unsent or outbox:
+            self._send_now([outbox.pop_message()])
+        if (self._unsent or outbox) and not self._writing:
             self._write()
 
-    def _send_now(self, message: bytes) -> None:
+    def _send_now(self, parts: list[bytes | memoryview]) -> bytes:
         """The usual case, in the fewest steps. What it leaves, `_wake` sends."""
-        if self._unsent or self._outbox.messages or len(message) >= _SMALL_REPLY_BYTES:
+        if self._unsent or self._outbox.messages:
+            message = b"".join(parts)
             self._outbox.add_message(message)
-            return
-        data, sent = lane.framed(message), 0
-        try:  # noqa: SIM105
-            sent = self._socket.send(data)
-        except OSError:  # `_write` meets it again
-            pass
-        if sent < len(data):
-            self._unsent = Frame([data[sent:]])
+            return message
+        if len(parts[-1]) < _SMALL_REPLY_BYTES:
+            data, sent = lane.framed(b"".join(parts)), 0
+            try:  # noqa: SIM105
+                sent = self._socket.send(data)
+            except OSError:  # `_write` meets it again
+                pass
+            if sent < len(data):
+                self._unsent = Frame([data[sent:]])
+        else:
+            self._unsent = lane.message_frame(parts)
+            self._write()
+        return b"".join(parts)  # a copy that the client does not wait for
 
     def _write(self) -> None:
         try:
