@@ -136,4 +136,4 @@ def test_a_large_results_memory_is_reused_only_when_its_last_view_has_gone(serve
         del other
         again = session.get(ones)
 
-        assert again.ctypes.data == address and (again == 1).all()
+        assert again.ctypes.data == address and (again == 1).all() and (view == 1).all()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorsession._dtypes import Array
-from tensorsession._wire.memory import allocate
+from tensorsession._wire.memory import CORES, allocate
 from tensorsession._wire.transfer import Receiver, slabs
 
 MESSAGE, CHUNK, FILE = range(3)
@@ -22,9 +22,9 @@ HEADER = struct.Struct("<IIQ")  # kind, length of what follows, call
 CHUNK_BYTES = 1024**2
 SOCKET_BUFFER_BYTES = 2 * CHUNK_BYTES
 SECRET_BYTES = 16
-# Waking a sleeping process costs as much as a small call. While each reply comes within this time, a
-# client polls for the next. With one core that would only keep the server waiting.
-SPIN_SECONDS = 0.0002 if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) > 1 else 0.0
+# Waking a sleeping process costs as much as a small call. While each message comes within this time, its
+# reader polls for the next. With one core that would only keep the other end waiting.
+SPIN_SECONDS = 0.0002 if CORES > 1 else 0.0
 
 _VERSION = b"lane1"
 _HEADER_BYTES = HEADER.size

@@ -28,7 +28,9 @@ HAS_FILES = sys.platform == "linux" and hasattr(os, "memfd_create")
 # Below this, copying through the socket is quicker than filling and mapping new pages.
 FILE_BYTES = 4 * 1024**2
 HUGE_PAGE_BYTES = 2 * 1024**2
-_WORTH_A_THREAD_BYTES = 16 * 1024**2
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+# The sizes of file that a second thread helps to fill. A long copy must leave a core free, or small calls would wait.
+_TWO_THREAD_BYTES = range(16 * 1024**2, sys.maxsize if CORES > 2 else 256 * 1024**2)
 # Giving this much back to the system takes milliseconds, so a thread does it.
 _SLOW_TO_FREE_BYTES = 32 * 1024**2
 _MAX_SPARE_BYTES = 128 * 1024**2
@@ -212,7 +214,7 @@ def _give_huge_pages(descriptor: int, size: int) -> queue.SimpleQueue[int]:
         finally:
             progress.put(sys.maxsize)
 
-    if size >= _WORTH_A_THREAD_BYTES:
+    if size in _TWO_THREAD_BYTES:
         with contextlib.suppress(RuntimeError):  # the interpreter is ending, or has no room for a thread
             threading.Thread(target=work, name="tensorsession-pages", daemon=True).start()
             return progress
