@@ -89,7 +89,7 @@ def plot(results: Results, path: Path) -> None:
         colours = ["#1f6feb" if name in (TCP, LANE) else "#b6bdc6" for name, _ in ranked]
         bars = axes.barh([name for name, _ in ranked], values, color=colours)
         axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3)
-        axes.set_title(case, fontsize=10)
+        axes.set_title(case, fontsize=10, loc="right")
         axes.set(xticks=[], xlim=(0, max(values) * 1.3))
         axes.set_xlabel("items a second" if case == THROUGHPUT else "median ms")
         axes.spines[["top", "right", "bottom"]].set_visible(False)
