@@ -211,6 +211,8 @@ def _give_huge_pages(descriptor: int, size: int) -> queue.SimpleQueue[int]:
                 if _libc.madvise(mapping.address + start, HUGE_PAGE_BYTES, _MADV_COLLAPSE):
                     break
                 progress.put(start + HUGE_PAGE_BYTES)
+                # The file keeps the page. Left mapped, it would count as this process's memory too.
+                _libc.madvise(mapping.address + start, HUGE_PAGE_BYTES, mmap.MADV_DONTNEED)
         finally:
             progress.put(sys.maxsize)
 
