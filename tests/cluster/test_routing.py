@@ -29,6 +29,14 @@ def test_a_map_is_on_one_shard_and_is_found_from_each(shards, transport):
         session.close()
 
 
+def test_the_owner_lets_go_of_a_popped_item_that_it_kept_for_a_retry(session, wait_until):
+    staging = session.staging_map(shared_name=name_on(1))
+    before = session.stats().kept_reply_bytes
+    staging.put(1, np.zeros(2**20, np.uint8))
+    assert staging.pop()[1].shape == (2**20,)
+    wait_until(lambda: session.stats().kept_reply_bytes < before + 2**20)
+
+
 def test_the_python_client_calls_the_owner_itself(start_shards):
     cluster = start_shards(count=2)
     with ts.connect(cluster.target, reconnect_timeout=0) as session:

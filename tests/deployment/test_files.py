@@ -2,10 +2,13 @@
 
 import json
 import re
+import shlex
 
 import pytest
+import yaml
 
 from support.tools import ROOT, require, run_tool
+from tensorsession_server.cli.cluster import up
 from tensorsession_server.cli.serve import serve
 
 
@@ -32,3 +35,16 @@ def test_compose_publishes_to_this_host_alone():
 def test_the_server_knows_each_setting(name):
     settings = set(re.findall(r"TENSORSESSION_\w+", (ROOT / "docker" / name).read_text()))
     assert settings and settings <= {parameter.envvar for parameter in serve.params}
+
+
+def test_the_kuberay_manifest_agrees_with_the_command_that_it_runs():
+    kinds = {each["kind"]: each["spec"] for each in yaml.safe_load_all((ROOT / "docker/kuberay.yaml").read_text())}
+    flags = up.make_context("up", shlex.split(kinds["RayJob"]["entrypoint"])[3:]).params
+    (workers,) = kinds["RayCluster"]["workerGroupSpecs"]
+    mounts = [mount["mountPath"] for mount in workers["template"]["spec"]["containers"][0]["volumeMounts"]]
+    first = flags["listen"].port
+
+    assert mounts == [flags["state_dir"], flags["token_file"].rpartition("/")[0]]
+    assert workers["replicas"] == flags["shards"]
+    assert kinds["Service"]["ports"][0]["port"] == first
+    assert kinds["NetworkPolicy"]["ingress"][-1]["ports"] == [{"port": first, "endPort": first + flags["shards"] - 1}]

@@ -14,7 +14,9 @@ class RunningShards:
         self.servers = [None] * count
         self._flags = [*flags, *(["--state-dir", state_dir] if state_dir else [])]
         self._told = {"cluster_id": secrets.token_hex(8), "count": count, "secret": secrets.token_hex(32), **told}
-        if state_dir:
+        if state_dir and (found := layout.labels_in(state_dir)):
+            self._told["cluster_id"] = layout.check_labels(state_dir, {"here": found}, count)
+        elif state_dir:
             layout.write_labels(state_dir, [layout.Label(self._told["cluster_id"], n, count) for n in range(count)])
         for shard in range(count):
             self.start(shard)

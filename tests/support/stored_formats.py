@@ -14,12 +14,19 @@ import tensorsession as ts
 from support import every_state
 from support.graphs import const, graph, node
 from support.restarts import StoringServer
+from support.shards import RunningShards
 from tensorsession._codec import encode_tensor
 from tensorsession.v1.model_pb2 import LoadModelRequest
 from tensorsession_server.storage.record_file import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "durability"
 HAS_ONNX = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+CLUSTER_MAPS = {
+    "a": {},
+    "b": {"durable": True},
+    "spread": {"partitioned": True},
+    "durably spread": {"partitioned": True, "durable": True},
+}
 
 
 def fill_2(session, stub, folder):
@@ -70,5 +77,20 @@ def write_fixture():
     (folder / "known.json").write_text(json.dumps(known, indent=1) + "\n")
 
 
+def write_cluster_fixture():
+    folder = FIXTURES / f"format_{FORMAT}" / "cluster"
+    folder.mkdir()
+    cluster = RunningShards(2, state_dir=folder)
+    try:
+        with ts.connect(cluster.servers[1].target, close_on_exit=False) as session:
+            known = {"session": session.id, "handle": session.put(np.arange(3)).export()}
+            for name, settings in CLUSTER_MAPS.items():
+                session.staging_map(shared_name=name, **settings).put_many([(key, -key) for key in range(6)])
+    finally:
+        cluster.stop()
+    (folder / "known.json").write_text(json.dumps(known, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     write_fixture()
+    write_cluster_fixture()

@@ -17,7 +17,7 @@ from tensorsession._transport.connection import Connection
 from tensorsession._transport.dialer import Dialer
 from tensorsession._transport.link import Answer
 from tensorsession.errors import Error
-from tensorsession.v1.session_pb2 import GetServerInfoRequest
+from tensorsession.v1.session_pb2 import GetServerInfoRequest, RenewSessionRequest
 
 T = TypeVar("T")
 
@@ -107,6 +107,12 @@ class Shards:
         finally:
             for future in futures.values():
                 future.cancel()
+
+    def acknowledge(self) -> None:
+        """Lets the shards drop the replies that they keep for calls which have ended."""
+        for shard, connection in list(self._connections.items()):
+            if acknowledged := connection.slots.acknowledgements():
+                self.tell(shard, RenewSessionRequest(acknowledged=acknowledged))
 
     def close(self) -> None:
         with self._lock:

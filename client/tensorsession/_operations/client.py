@@ -69,12 +69,12 @@ class Client:
                 address = Address.parse(target)
             dialer = Dialer(address, transport, credentials)
             self.connection = Connection(dialer, patience, repatience)
+            undo.callback(self._disconnect)
             # Plain calls all go to one address, and that shard passes them on.
             if dialer.directory is not None and transport != "unary":
                 self.router = MapRouter(Shards(dialer, repatience, self.connection))
                 home = shard_of_session(text(session_id or "", "session_id"), dialer.directory.count)
                 self.connection = self.router.shards.connection(dialer.shard if home is None else home)
-            undo.callback(self._disconnect)
             if session_id is None:
                 reply = self.connection.call(Call(_create_request(lease, close_on_exit))).message
                 self.session_id: str = reply.session_id
@@ -83,7 +83,7 @@ class Client:
                 reply = self.connection.call(Call(pb.RenewSessionRequest(session_id=session_id))).message
             undo.pop_all()
         self._lease: float = reply.lease.ToNanoseconds() / 1e9
-        self._keeper: Keeper | None = Keeper(self.connection, self.session_id, self._lease)
+        self._keeper: Keeper | None = self._new_keeper()
         _open.add(self)
 
     @property
@@ -93,8 +93,11 @@ class Client:
     @property
     def keeper(self) -> Keeper:
         if self._keeper is None:  # in a forked child
-            self._keeper = Keeper(self.connection, self.session_id, self._lease)
+            self._keeper = self._new_keeper()
         return self._keeper
+
+    def _new_keeper(self) -> Keeper:
+        return Keeper(self.connection, self.session_id, self._lease, self.router.shards if self.router else None)
 
     def new_payloads(self) -> Payloads | None:
         return None if self.connection.transport == "unary" else Payloads()

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from tensorsession._cluster.shards import Shards
 from tensorsession._operations.drivers import Op, drive
 from tensorsession._transport.calls import Call
 from tensorsession._transport.connection import Connection
@@ -40,7 +41,8 @@ def in_collection() -> bool:
 
 
 class Keeper:
-    def __init__(self, connection: Connection, session_id: str, lease: float) -> None:
+    def __init__(self, connection: Connection, session_id: str, lease: float, shards: Shards | None) -> None:
+        self._shards = shards
         self._connection = connection
         self._session_id = session_id
         self._interval = min(lease / 4, LONGEST_RENEW_INTERVAL)
@@ -122,3 +124,5 @@ class Keeper:
                     self._dropped.clear()
                 except Error:
                     pass
+            if self._shards is not None:
+                self._shards.acknowledge()

@@ -68,6 +68,8 @@ def lines(
         f"Tenant {readings.printable(listing.tenant)}: {format_bytes(listing.held_bytes)} of tensors, "
         f"{format_bytes(listing.used_bytes)} used of {format_bytes(listing.memory_limit)}"
     )
+    if listing.missing_shards:
+        summary += f", without shard {', '.join(map(str, listing.missing_shards))}, which did not answer"
     every = _maps(listing, samples), _waits(listing), _sessions(listing), _handles(listing), _tensor_arrays(listing)
     tables = [table for table in (*every, _models(listing)) if table.rows]
     most = height

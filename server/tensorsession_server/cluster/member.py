@@ -33,6 +33,7 @@ T = TypeVar("T")
 # Longer than Ray takes, by default, to find a node dead and restart its shards.
 _RECONNECT_SECONDS = 120
 _CHECK_SECONDS = 10
+_ACKNOWLEDGE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,25 @@ class Peers:
         self.router = router
         self.shards = router.shards
         self._member = member
+        self._acknowledging: asyncio.TimerHandle | None = None
 
     def info(self) -> ClusterInfo:
         directory = self._member.directory
         return ClusterInfo(id=directory.id, shard=self.index, addresses=directory.addresses)
 
     async def carry(self, operation: Op[T], in_doubt: Callable[[], None] = lambda: None) -> T:
-        return await self._member.carry(operation, Carrier(in_doubt))
+        return await self._carry(operation, Carrier(in_doubt))
+
+    async def _carry(self, operation: Op[T], carrier: Carrier) -> T:
+        try:
+            return await self._member.carry(operation, carrier)
+        finally:
+            if self._acknowledging is None:
+                self._acknowledging = asyncio.get_running_loop().call_later(_ACKNOWLEDGE_SECONDS, self._acknowledge)
+
+    def _acknowledge(self) -> None:
+        self._acknowledging = None
+        self.shards.acknowledge()
 
     async def perform(self, container: str, name: str, op: MapOp) -> MapOpResult:
         request = MapOpRequest(
@@ -134,7 +147,7 @@ class Peers:
         payloads, carrier = Payloads(), Carrier()
         for value in op.values:
             encode_tensor(value, request.values.add(), payloads)
-        reply, payloads_back = await self._member.carry(self.router.call(request, payloads, None), carrier)
+        reply, payloads_back = await self._carry(self.router.call(request, payloads, None), carrier)
         if carrier.cancelled:  # the op took effect, and its run ends all the same
             raise asyncio.CancelledError
         return MapOpResult(reply.number, [decode_tensor(value, payloads_back) for value in reply.values])

@@ -79,6 +79,7 @@ def map_states(listed: pb.ListedMap) -> list[str]:
         f"{stats.taken} taken": stats.taken,
         f"{stats.incomplete_size} incomplete": stats.incomplete_size,
         "durable": stats.durable,
+        "partitioned": stats.partitioned,
     }
     return [state for state, holds in states.items() if holds]
 
