@@ -156,7 +156,7 @@ def recovery(nodes: Nodes, address: str, count: int) -> None:
 @contextlib.contextmanager
 def running(count: int) -> Iterator[list[dict[str, Any]]]:
     with tempfile.TemporaryDirectory() as state:
-        flags = "--listen", "0", "--state-dir", state, "--snapshot-interval", "0"
+        flags = "--listen", "0.0.0.0:0", "--allow-unauthenticated", "--state-dir", state, "--snapshot-interval", "0"
         try:
             yield cluster("up", "--shards", count, "--address", HEAD, *flags)["shards"]
         finally:

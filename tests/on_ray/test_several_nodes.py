@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 import tensorsession as ts
+from support.access import write_token_file
 from support.faults import MAP, PUTS, run_with_faults
 from support.proxy import Proxy
 from support.ray_nodes import ENVIRONMENT, HEAD, Nodes, cluster, listener
@@ -16,8 +17,9 @@ pytestmark = pytest.mark.timeout(600 + PUTS // 200)
 
 
 @pytest.fixture
-def nodes(monkeypatch):
-    for name, value in ENVIRONMENT.items():
+def nodes(monkeypatch, tmp_path):
+    access = {"TENSORSESSION_TOKEN_FILE": str(write_token_file(tmp_path)), "TENSORSESSION_LISTEN": f"0.0.0.0:{PORT}"}
+    for name, value in (ENVIRONMENT | access).items():
         monkeypatch.setenv(name, value)
     with contextlib.closing(Nodes()) as started:
         yield started
@@ -81,7 +83,8 @@ def test_a_shard_stays_with_a_state_directory_that_is_not_shared(nodes, tmp_path
         folder.mkdir()
     nodes.add(*[(state, disk) for disk in disks])
     up = "up", "--shards", 2, "--state-dir", state, *ON_RAY
-    cluster(*up)
+    assert "could not reach each other" in cluster(*up, "--listen", PORT, code=1)
+    assert len({shard["address"].rpartition(":")[0] for shard in cluster(*up)["shards"]}) == 2
     assert sorted(folder.name for disk in disks for folder in disk.iterdir()) == ["shard-0", "shard-1"]
     with ts.connect(f"127.0.0.1:{PORT}", reconnect_timeout=None) as session:
         spread = session.staging_map(shared_name="spread", partitioned=True, durable=True)

@@ -1,4 +1,4 @@
-"""A Ray of several nodes on this machine, and the cluster's commands."""
+"""A Ray of several nodes on this machine, each with a loopback address of its own, and the cluster's commands."""
 
 import contextlib
 import json
@@ -12,14 +12,12 @@ import psutil
 from support.servers import run_cli
 
 ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # so that its address is loopback's
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "disabled",
     # A node whose port is closed counts as dead after 5 s, and not 15. One that is only slow has as long as ever.
     "RAY_health_check_period_ms": "1000",
-    "RAY_health_check_initial_delay_ms": "0",
 }
-HEAD = "127.0.0.1:6379"
+HEAD = "127.0.0.2:6379"
 
 
 def cluster(*arguments, code=0):
@@ -28,8 +26,8 @@ def cluster(*arguments, code=0):
     assert done.returncode == code, done.stderr
     if done.stdout:
         return json.loads(done.stdout)
-    assert done.stderr.count("\n") == 1, done.stderr
-    return done.stderr
+    (line,) = [line for line in done.stderr.splitlines() if "local IP" not in line]  # Ray's, in a network with none
+    return line
 
 
 def listener(port):
@@ -53,10 +51,7 @@ class Node:
             command = ["unshare", "--mount", "sh", "-c", mount, "sh", *private, *command]
         environment = os.environ | {"PYTHONUNBUFFERED": "1"}
         self._process = psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
-
-    def wait_until_started(self):
         assert any("--block" in line for line in self._process.stdout), "the node did not start"
-        return self
 
     def has(self, process):
         return self._process.pid in [parent.pid for parent in process.parents()]
@@ -76,13 +71,13 @@ class Node:
 class Nodes:
     def __init__(self):
         self.workers = []
-        self._head = Node("--head", "--num-cpus", "0", "--include-dashboard", "false").wait_until_started()
+        self._addresses = (("--node-ip-address", f"127.0.0.{last}") for last in range(2, 255))
+        flags = "--head", "--num-cpus", "0", "--include-dashboard", "false"
+        self._head = Node(*flags, *next(self._addresses))
 
     def add(self, *privates):
-        added = [Node("--address", HEAD, "--num-cpus", "1", private=private) for private in privates]
-        self.workers += added
-        for node in added:
-            node.wait_until_started()
+        for private in privates:  # one at a time, or they would choose the same names for their sockets
+            self.workers.append(Node("--address", HEAD, "--num-cpus", "1", *next(self._addresses), private=private))
 
     def kill_node_of(self, process):
         (node,) = [node for node in self.workers if node.has(process)]
