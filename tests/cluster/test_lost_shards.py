@@ -78,3 +78,42 @@ def test_a_stopping_shard_ends_what_it_passed_on_and_never_repeats_it(server, wa
         retry = {"client": "c", "sequence": 1, "retry_of_epoch": epoch}
         refused = raw.refused("MapPut", map=ref, item=item(ints(1)), call_id=retry)
         assert (status_of(refused), raw.MapStats(map=ref).stats.size) == (("ABORTED", "SERVER_RESTARTED"), 1)
+
+
+def test_an_owner_that_comes_back_empty_strands_no_other_partition(start_shards, transport):
+    cluster, name = start_shards(), name_on(1)
+    with ts.connect(cluster.target, transport=transport, reconnect_timeout=100) as session:
+        for used_again in (True, False):
+            session.staging_map(shared_name=name, partitioned=True, capacity=50).put_many(dict.fromkeys(range(30), 0))
+            told_nothing = session.staging_map(shared_name=name)
+            cluster.kill(1)
+            cluster.start(1)
+            if used_again:
+                stats = told_nothing.stats()
+                assert (stats.partitioned, stats.size, stats.capacity) == (True, 20, 50)
+            with ts.connect(cluster.servers[2].target, transport=transport) as newcomer:
+                assert newcomer.map_clear(shared_name=name).dropped_items == 20
+
+
+def test_a_cancelled_call_is_not_sent_again_when_its_shard_is_back(server, wait_until):
+    with ts.connect(server.target, reconnect_timeout=100) as session, Raw(server.target) as raw:
+        staging = session.staging_map(shared_name=name_on(1), durable=True)
+        staging.put(1, 1)
+        with pytest.raises(ts.errors.Aborted), staging.take():
+            waiting = raw.start("MapPop", map={"shared_name": name_on(1), "session_id": session.id})
+            wait_until(lambda: staging.stats().waiting_consumers)
+            server.kill(1)
+            waiting.cancel()
+            wait_until(lambda: not raw.ListResources(this_shard=True).sessions[0].calls)
+            server.start(1)
+        assert raw.MapStats(map={"shared_name": name_on(1)}).stats.size == 1
+
+
+def test_a_shard_that_stays_down_is_an_error_and_no_hang(server):
+    with ts.connect(server.target, reconnect_timeout=0.2) as session:
+        spread = session.staging_map(shared_name="spread", partitioned=True)
+        spread.close()
+        server.kill(1)
+        for call in (spread.pop, spread.size, spread.clear):
+            with pytest.raises(ts.errors.Unavailable):
+                call()

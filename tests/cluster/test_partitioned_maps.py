@@ -1,5 +1,7 @@
 """Each test runs with a client that calls the shards itself, and with one whose calls a shard passes on."""
 
+import queue
+
 import numpy as np
 import pytest
 
@@ -203,3 +205,18 @@ def test_a_single_server_ignores_the_setting(_shared_server):
         staging.put(1, 2)
         assert (staging.stats().partitioned, staging.pop()) == (False, (1, 2))
         staging.delete()
+
+
+def test_a_refused_call_does_not_partition_the_map(session):
+    whole = session.staging_map(shared_name="spread", capacity=5)
+    with pytest.raises(ts.errors.FailedPrecondition, match="capacity=5"):
+        session.staging_map(shared_name="spread", capacity=6, partitioned=True)
+    assert not whole.stats().partitioned
+
+
+def test_a_futures_callback_may_make_a_blocking_call(session, spread):
+    sizes = queue.SimpleQueue()
+    for key in range(3):
+        session.submit(spread.peek, key).add_done_callback(lambda _: sizes.put(spread.size()))
+        spread.put(key, key)
+        assert sizes.get(timeout=30) == key + 1

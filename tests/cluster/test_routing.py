@@ -1,7 +1,11 @@
 """Any shard serves any client."""
 
 import asyncio
+import contextlib
 import pickle
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -164,6 +168,52 @@ def test_graph_ops_reach_a_map_on_other_shards(session, partitioned, wait_until)
     wait_until(lambda: session.stats().waiters == 0)
     session.run([], targets=["Clear"])
     assert session.stats().held_bytes == 0
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_a_run_that_times_out_as_it_unstages_from_another_shard_loses_nothing(session, partitioned):
+    staging = session.staging_map(shared_name=name_on(1), partitioned=partitioned)
+    staging.put_many([(key, np.float32(key)) for key in range(40)])
+    unstage = node("any", "MapUnstageNoKey", "first", dtypes=[np.dtype("f4")], shared_name=name_on(1))
+    session.extend(graph(const("first", [0], np.int32), unstage))
+    keys = []
+    for attempt in range(80):
+        with contextlib.suppress(ts.errors.DeadlineExceeded):
+            keys.append(int(session.run(["any:0"], timeout=attempt * 5e-5).outputs[0]))
+    staging.close()
+    assert sorted(keys + [key for key, _ in staging]) == list(range(40))
+
+
+def test_the_end_of_a_session_ends_its_calls_on_other_shards(shards, transport, wait_until):
+    with ts.connect(shards.target, lease=4) as maker:
+        joined = ts.connect(shards.target, session_id=maker.id, transport=transport)
+        staging = joined.staging_map(shared_name=name_on(1))
+        waiting = joined.submit(staging.pop)
+        wait_until(lambda: maker.stats().waiters)
+    with joined, pytest.raises(ts.errors.NotFound):
+        assert isinstance(waiting.exception(), ts.errors.Cancelled)
+        staging.put(1, 1)
+
+
+def test_a_take_lasts_while_its_consumer_runs_and_goes_back_when_that_freezes_past_its_lease(shards, wait_until):
+    program = f"""
+import sys, tensorsession as ts
+staging = ts.connect(sys.argv[1], lease=3).staging_map(shared_name={name_on(1)!r})
+with staging.take():
+    sys.stdin.read()
+"""
+    with ts.connect(shards.target) as session:
+        staging = session.staging_map(shared_name=name_on(1))
+        staging.put(1, 1)
+        with subprocess.Popen([sys.executable, "-c", program, shards.target], stdin=subprocess.PIPE) as consumer:
+            try:
+                wait_until(lambda: staging.stats().taken)
+                with pytest.raises(ts.errors.DeadlineExceeded):
+                    staging.pop(timeout=3.5)
+                consumer.send_signal(signal.SIGSTOP)
+                assert staging.pop(timeout=30) == (1, 1)
+            finally:
+                consumer.kill()
 
 
 def test_stock_tensorflow_clients_share_a_staging_area_through_different_shards(shards):

@@ -59,13 +59,8 @@ class Consumer:
 
     def _claim(self, shard: int, request: Any) -> Op[Answer | None]:
         """A partition answers at once."""
-
-        def send() -> Op[Answer]:
-            return self._partitions.send(shard, request, movable=True)
-
         try:
-            is_take = isinstance(request, pb.MapTakeRequest)
-            return (yield from takes.take(self._shards, shard, request, send) if is_take else send())
+            return (yield from self._partitions.send(shard, request, movable=True))
         except (ShardDown, DeadlineExceeded) as error:
             if error.reason == "SERVER_SILENT":
                 raise

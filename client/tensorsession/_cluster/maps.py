@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorsession._cluster import takes
 from tensorsession._cluster.consuming import Consumer
+from tensorsession._cluster.messages import add_up
 from tensorsession._cluster.partitions import Deadline, Partitions
 from tensorsession._cluster.placement import NO_PARTITION, PARTITIONED, shard_of_map
 from tensorsession._cluster.shards import Shards
@@ -43,7 +45,13 @@ class MapRouter:
         yield from self._either(request, (), None, lambda partitions: _open(partitions, request))
 
     def call(self, request: Any, payloads: Sequence[Array], timeout: float | None) -> Op[Answer]:
-        return self._either(request, payloads, timeout, lambda partitions: _spread(partitions, request, payloads))
+        answer = yield from self._either(request, payloads, timeout, lambda parts: _spread(parts, request, payloads))
+        if empties(request) and (isinstance(request, pb.MapDeleteRequest) or not self._is_partitioned(request.map)):
+            # For partitions that the owner does not know of: it lost its state, or a put came during the delete.
+            request.map.route = pb.MAP_ROUTE_PARTITION
+            outcomes = yield from self.shards.ask_others(self._owner(request.map), request)
+            add_up(answer.message, [outcome.message for outcome in outcomes.values() if isinstance(outcome, Answer)])
+        return answer
 
     def _either(
         self, request: Any, payloads: Sequence[Array], timeout: float | None, spread: Callable[[Partitions], Op[Answer]]
@@ -60,7 +68,7 @@ class MapRouter:
                     self._partitioned.discard((ref.container, ref.shared_name))
                 elif error.reason != PARTITIONED:
                     raise
-                elif _refuses_partitions(request):
+                elif ref.HasField("partitioned") and not empties(request):
                     raise FailedPrecondition(
                         f"{error.message}, but this call states partitioned=False; state the same or nothing, or "
                         "delete the map first",
@@ -74,11 +82,8 @@ class MapRouter:
 
     def _to_owner(self, request: Any, payloads: Sequence[Array], deadline: Deadline) -> Op[Answer]:
         request.map.route, owner = pb.MAP_ROUTE_WHOLE, self._owner(request.map)
-
-        def send() -> Op[Answer]:
-            return self.shards.call(owner, request, payloads, deadline.left())
-
-        return takes.take(self.shards, owner, request, send) if isinstance(request, pb.MapTakeRequest) else send()
+        send = functools.partial(self.shards.call, owner, request, payloads, deadline.left())
+        return takes.tracked(self.shards, owner, request, send)
 
     def _is_partitioned(self, ref: pb.MapRef) -> bool:
         return ref.partitioned if ref.HasField("partitioned") else (ref.container, ref.shared_name) in self._partitioned
@@ -87,9 +92,9 @@ class MapRouter:
         return shard_of_map(ref.container, ref.shared_name, self.shards.count)
 
 
-def _refuses_partitions(request: Any) -> bool:
-    """A clear and a delete ignore settings."""
-    return request.map.HasField("partitioned") and not isinstance(request, pb.MapClearRequest | pb.MapDeleteRequest)
+def empties(request: Any) -> bool:
+    """Such a call ignores settings, and goes to every shard."""
+    return isinstance(request, pb.MapClearRequest | pb.MapDeleteRequest)
 
 
 def _open(partitions: Partitions, request: pb.MapStatsRequest) -> Op[Answer]:

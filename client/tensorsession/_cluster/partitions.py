@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from tensorsession._cluster import takes
 from tensorsession._cluster.messages import add_up, split_batch
 from tensorsession._cluster.placement import NO_PARTITION, shard_of_key, shard_of_map
 from tensorsession._cluster.shards import Shards, all_answered
@@ -40,6 +41,9 @@ class Partitions:
         self, shard: int, request: Any, payloads: Sequence[Array] = (), *, movable: bool = False, waits: bool = True
     ) -> Op[Answer]:
         """With `waits` False, a shard that is down fails the call at once."""
+        return takes.tracked(self.shards, shard, request, lambda: self._send(shard, request, payloads, movable, waits))
+
+    def _send(self, shard: int, request: Any, payloads: Sequence[Array], movable: bool, waits: bool) -> Op[Answer]:
         request.map.route = pb.MAP_ROUTE_PARTITION
         while True:
             call = self.shards.prepare(shard, request, payloads, self.deadline.left())
@@ -54,18 +58,34 @@ class Partitions:
             yield from self.make(shard)
 
     def make(self, shard: int) -> Op[None]:
-        """Makes a partition, with the settings of the owner's. NO_PARTITION: the map is not partitioned after all."""
-        request = pb.MapStatsRequest(map=self.ref)
-        request.map.route = pb.MAP_ROUTE_NEW_PARTITION if self.ref.partitioned else pb.MAP_ROUTE_PARTITION
-        stats = (yield from self.shards.call(self.owner, request)).message.stats
+        """Makes a partition like the others. NO_PARTITION: there are none, and the caller has not asked for any."""
+        look = pb.MapStatsRequest(map=self.ref)
+        look.map.route = pb.MAP_ROUTE_PARTITION
+        try:
+            model = (yield from self.shards.call(self.owner, look)).message.stats
+        except Error as error:
+            if error.reason != NO_PARTITION:
+                raise
+            # The map is new, or its owner has lost its state.
+            outcomes = yield from self.shards.ask_others(self.owner, look)
+            survivors = [outcome.message.stats for outcome in outcomes.values() if isinstance(outcome, Answer)]
+            if not (survivors or self.ref.partitioned):
+                raise
+            model = yield from self._make_like(self.owner, survivors[0] if survivors else pb.MapStats())
         if shard != self.owner:
-            request.map.route = pb.MAP_ROUTE_NEW_PARTITION
-            for field, value in stats.ListFields():
-                if field.name in ("capacity", "memory_limit", "ordered", "durable"):
-                    setattr(request.map, field.name, value)
-            yield from self.shards.call(shard, request)
-            if stats.closed:
-                yield from self.shards.call(shard, pb.MapCloseRequest(map=request.map))
+            yield from self._make_like(shard, model)
+
+    def _make_like(self, shard: int, model: pb.MapStats) -> Op[pb.MapStats]:
+        request = pb.MapStatsRequest(map=self.ref)
+        request.map.route = pb.MAP_ROUTE_NEW_PARTITION
+        for field, value in model.ListFields():
+            if field.name in ("capacity", "memory_limit", "ordered", "durable"):
+                setattr(request.map, field.name, value)
+        stats: pb.MapStats = (yield from self.shards.call(shard, request)).message.stats
+        if model.closed:
+            stats.closed = True
+            yield from self.shards.call(shard, pb.MapCloseRequest(map=request.map))
+        return stats
 
     def next_up(self, purpose: str) -> int | None:
         return self.shards.next_up((purpose, self.ref.container, self.ref.shared_name))

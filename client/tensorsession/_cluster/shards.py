@@ -23,14 +23,16 @@ T = TypeVar("T")
 
 
 class Shards:
-    def __init__(self, dialer: Dialer, reconnect_timeout: float, connection: Connection | None = None) -> None:
-        """`connection` is one that `dialer` has made already."""
+    def __init__(self, dialer: Dialer, reconnect_timeout: float) -> None:
         assert dialer.directory is not None
         self.count = dialer.directory.count
+        # If the caller has a session: its lease, by which it must renew the `lenders` to keep what it has taken.
+        self.lease: float | None = None
+        self.lenders: set[int] = set()
         self._directory = dialer.directory
         self._dialer = dialer
         self._reconnect_timeout = reconnect_timeout
-        self._connections = {} if connection is None else {dialer.shard: connection}
+        self._connections: dict[int, Connection] = {}
         self._closed = False
         self._reset()
 
@@ -68,6 +70,9 @@ class Shards:
     def tell(self, shard: int, request: Any) -> None:
         """As `ask`, for a caller that cannot wait. It goes out after the calls that were made before it."""
         submit(self.connection(shard), self.ask(shard, request))
+
+    def ask_others(self, shard: int, request: Any) -> Op[dict[int, Answer | Error]]:
+        return self.together({other: self.ask(other, request) for other in range(self.count) if other != shard})
 
     def is_up(self, shard: int) -> bool:
         """As far as is known. One that is down is dialed in the background until it is back."""
@@ -113,6 +118,10 @@ class Shards:
         for shard, connection in list(self._connections.items()):
             if acknowledged := connection.slots.acknowledgements():
                 self.tell(shard, RenewSessionRequest(acknowledged=acknowledged))
+
+    def renew(self) -> None:
+        for shard in list(self.lenders):
+            self.tell(shard, RenewSessionRequest())
 
     def close(self) -> None:
         with self._lock:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tensorsession._arguments import set_duration
 from tensorsession._cluster.shards import Shards
 from tensorsession._operations.drivers import Op
 from tensorsession._transport.link import Answer
@@ -31,14 +32,19 @@ def parts_of(name: str) -> list[Part]:
     return [Part(int(shard), take_id, int(size)) for shard, take_id, size in fields]
 
 
-def count_items(response: pb.MapTakeResponse) -> int:
-    return len(response.items) + len(response.stack.keys)
+def count_items(response: Any) -> int:
+    return len(response.items) + len(response.stack.keys) if isinstance(response, pb.MapTakeResponse) else 1
 
 
-def take(shards: Shards, shard: int, request: pb.MapTakeRequest, send: Callable[[], Op[Answer]]) -> Op[Answer]:
-    """`send` makes the call. The answer's `take_id` is as from `name_of`."""
+def tracked(shards: Shards, shard: int, request: Any, send: Callable[[], Op[Answer]]) -> Op[Answer]:
+    """`send` makes the call. If that is a take, or a graph's unstage, the answer's `take_id` is as from `name_of`."""
+    if isinstance(request, pb.MapTakeRequest):
+        request.client = ""
+        set_duration(request.stream_lease, shards.lease)
+    elif not getattr(request, "action", "").startswith("Unstage"):
+        return (yield from send())
     take_id = request.take_id = secrets.token_hex(8)
-    request.client = ""
+    shards.lenders.add(shard)
     try:
         answer = yield from send()
     except Error:

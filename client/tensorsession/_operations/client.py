@@ -72,9 +72,11 @@ class Client:
             undo.callback(self._disconnect)
             # Plain calls all go to one address, and that shard passes them on.
             if dialer.directory is not None and transport != "unary":
-                self.router = MapRouter(Shards(dialer, repatience, self.connection))
+                self.router = MapRouter(Shards(dialer, repatience))
                 home = shard_of_session(text(session_id or "", "session_id"), dialer.directory.count)
-                self.connection = self.router.shards.connection(dialer.shard if home is None else home)
+                if home is not None and home != dialer.shard:
+                    self.connection.close()
+                    self.connection = Connection(dialer.to_shard(dialer.directory, home), None, repatience)
             if session_id is None:
                 reply = self.connection.call(Call(_create_request(lease, close_on_exit))).message
                 self.session_id: str = reply.session_id
@@ -83,6 +85,8 @@ class Client:
                 reply = self.connection.call(Call(pb.RenewSessionRequest(session_id=session_id))).message
             undo.pop_all()
         self._lease: float = reply.lease.ToNanoseconds() / 1e9
+        if self.router is not None:
+            self.router.shards.lease = self._lease
         self._keeper: Keeper | None = self._new_keeper()
         _open.add(self)
 
@@ -124,11 +128,15 @@ class Client:
                 self._embedded.stop()
 
     def _disconnect(self) -> None:
-        (self.router.shards if self.router else self.connection).close()
+        self.connection.close()
+        if self.router is not None:
+            self.router.shards.close()
 
     def after_fork(self) -> None:
         """The child can use the session, but it is the parent's to close."""
-        (self.router.shards if self.router else self.connection).after_fork()
+        self.connection.after_fork()
+        if self.router is not None:
+            self.router.shards.after_fork()
         if self._embedded is not None:
             self._embedded.disown()
         if self._keeper is not None:

@@ -10,7 +10,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from tensorsession._transport.calls import Call
-from tensorsession._transport.connection import Connection
+from tensorsession._transport.connection import Connection, before_waiting_for_callbacks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,13 +32,18 @@ def drive(connection: Connection, operation: Op[T]) -> T:
         step = next(operation)
         while True:
             try:
-                answer = (step.connection or connection).call(step) if isinstance(step, Call) else step.result()
+                answer = (step.connection or connection).call(step) if isinstance(step, Call) else _wait_for(step)
             except BaseException as error:
                 step = operation.throw(error)
             else:
                 step = operation.send(answer)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
+
+
+def _wait_for(future: Future[T]) -> T:
+    before_waiting_for_callbacks()
+    return future.result()
 
 
 class _Submitted(Future[T]):

@@ -52,6 +52,8 @@ class Keeper:
         self._chores: queue.SimpleQueue[Op[object] | None] = queue.SimpleQueue()
         self._stopped = False
         threading.Thread(target=self._work, name="tensorsession-keeper", daemon=True).start()
+        if shards is not None:
+            threading.Thread(target=self._tend, args=(shards,), name="tensorsession-shards", daemon=True).start()
 
     def release_later(self, name: str, size: int = 0) -> None:
         """Safe in a finalizer: it takes no lock."""
@@ -122,7 +124,17 @@ class Keeper:
                     drive(self._connection, self._renew(RenewSessionRequest(acknowledged=acknowledged)))
                 except NotFound:  # the session has ended, as its user's next call will say
                     self._dropped.clear()
+                    if self._shards is not None:  # they have not heard, and would go on serving it
+                        self._shards.close()
                 except Error:
                     pass
-            if self._shards is not None:
-                self._shards.acknowledge()
+
+    def _tend(self, shards: Shards) -> None:
+        """On a thread of its own, as the session's shard may be down while others have lent it items."""
+        renewed = time.monotonic()
+        while not self._stopped:
+            time.sleep(min(_TICK_SECONDS, self._interval))
+            shards.acknowledge()
+            if time.monotonic() - renewed >= self._interval:
+                renewed = time.monotonic()
+                shards.renew()

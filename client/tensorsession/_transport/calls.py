@@ -45,7 +45,7 @@ class Call:
     slot: Slot | None = None
     link: Link | None = None
     id = first_epoch = size = 0
-    abandoned = False
+    abandoned = withdrawn = False
 
     def __init__(
         self,

@@ -29,6 +29,20 @@ _DIAL_SECONDS = 5.0
 _SILENCE_SECONDS = 10.0
 
 
+class _ThisThread(threading.local):
+    relieve: Callable[[], None] | None = None  # on a background thread: starts another in its place
+
+
+_this_thread = _ThisThread()
+
+
+def before_waiting_for_callbacks() -> None:
+    """A callback that is to wait for other callbacks leaves those to a new thread, or they would never run."""
+    if (relieve := _this_thread.relieve) is not None:
+        _this_thread.relieve = None
+        relieve()
+
+
 class Connection:
     def __init__(self, dialer: Dialer, timeout: float | None, reconnect_timeout: float) -> None:
         """Dials for up to `timeout` seconds. With None, its first call does."""
@@ -109,14 +123,12 @@ class Connection:
         elif call.orphaned is not None and isinstance(call.outcome, Answer):
             call.orphaned(call.outcome.message)
 
-    def withdraw(self, call: Call) -> bool:
-        """Abandons a call if no server can have got it. Otherwise asks for it to be cancelled, and its answer tells."""
+    def withdraw(self, call: Call) -> None:
+        """Asks for a call to be cancelled, and never sends it again. Unlike an abandoned one, it gets its answer."""
         with self._lock:
-            unsent = self._link is None and not call.first_epoch
-            call.abandoned = unsent
-        if not unsent and call.link is not None and call.id in self._calls:
+            call.withdrawn = True
+        if call.link is not None and call.id in self._calls:
             call.link.cancel(call.id)
-        return unsent
 
     def close(self) -> None:
         with self._lock:
@@ -232,6 +244,8 @@ class Connection:
             for call in list(self._calls.values()):
                 if call.abandoned:
                     self._deliver(call.id, Cancelled("the call was cancelled"))
+                elif call.withdrawn:
+                    self._deliver(call.id, self._lost(call, "it was cancelled meanwhile"))
                 else:
                     self._send(call, link, may_block=False)
             self._link = link
@@ -245,10 +259,13 @@ class Connection:
             late = late or (call.movable and not call.first_epoch)
             if broken.refusal is not None:
                 self._deliver(call.id, type(broken.refusal)(broken.refusal.message, broken.refusal.reason))
-            elif call.abandoned or (dialed and (late or waited >= self.reconnect_timeout)):
-                effect = "the call may or may not have run" if call.first_epoch else "the call was not sent"
-                message = f"lost the server at {self.address}, and could not reconnect; {effect} ({broken})"
-                self._deliver(call.id, Unavailable(message, "CONNECTION_LOST"))
+            elif call.abandoned or call.withdrawn or (dialed and (late or waited >= self.reconnect_timeout)):
+                self._deliver(call.id, self._lost(call, broken))
+
+    def _lost(self, call: Call, cause: object) -> Error:
+        effect = "the call may or may not have run" if call.first_epoch else "the call was not sent"
+        message = f"lost the server at {self.address}, and could not reconnect; {effect} ({cause})"
+        return Unavailable(message, "CONNECTION_LOST")
 
     def _give_up_on_silence(self) -> None:
         now = time.monotonic()
@@ -280,7 +297,7 @@ class Connection:
     def _hold_for_next_server(self, call_id: int) -> bool:
         """A stopping server turned the call away. It stays in progress, and so goes out on the next link."""
         call = self._calls.get(call_id)
-        if call is None or call.abandoned or not call.persistent:
+        if call is None or call.abandoned or call.withdrawn or not call.persistent:
             return False
         if call.first_epoch == self.epoch:  # no other server has had it
             call.first_epoch = 0
@@ -292,17 +309,23 @@ class Connection:
             self._unattended.discard(call)
         with self._lock:
             if self._background is None:
-                self._background = threading.Thread(target=self._attend, name="tensorsession-reader", daemon=True)
-                self._background.start()
+                self._start_background()
         self._background_wake.put(None)
+
+    def _start_background(self) -> None:
+        self._background = threading.Thread(target=self._attend, name="tensorsession-reader", daemon=True)
+        self._background.start()
 
     def _attend(self) -> None:
         busy = False  # after one unattended call it reads on, as the next is likely, until a caller would do better
+        _this_thread.relieve = self._start_background
         while True:
             while not self._background_wake.empty():
                 self._background_wake.get()
             while self._callbacks:
                 _finish(self._callbacks.popleft())
+                if _this_thread.relieve is None:
+                    return
                 busy = True
             if (self._unattended or (busy and self._link)) and self._reading.acquire(blocking=False):
                 try:

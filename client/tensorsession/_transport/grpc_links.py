@@ -205,7 +205,7 @@ class UnaryLink(StreamLink):
             self._deliver(call, Answer(future.result(), ()))
         else:
             error, answered = error_of(future)
-            if not answered and error.reason not in (DRAINING, "CALL_INTERRUPTED"):
+            if not answered and error.reason not in (DRAINING, "CALL_INTERRUPTED", "CONNECTION_LOST"):
                 raise LinkBroken(error.message)
             self._deliver(call, error)
         return True

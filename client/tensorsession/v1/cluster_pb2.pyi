@@ -57,7 +57,7 @@ class MapWatchResponse(_message.Message):
     def __init__(self, size: _Optional[int] = ..., phase: _Optional[_Union[PartitionPhase, str]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapOpRequest(_message.Message):
-    __slots__ = ("map", "action", "ordered", "capacity", "memory_limit", "dtypes", "key", "indices", "values", "call_id")
+    __slots__ = ("map", "action", "ordered", "capacity", "memory_limit", "dtypes", "key", "indices", "values", "take_id", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
     ACTION_FIELD_NUMBER: _ClassVar[int]
     ORDERED_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class MapOpRequest(_message.Message):
     KEY_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    TAKE_ID_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     map: _staging_map_pb2.MapRef
     action: str
@@ -77,15 +78,20 @@ class MapOpRequest(_message.Message):
     key: int
     indices: _containers.RepeatedScalarFieldContainer[int]
     values: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
+    take_id: str
     call_id: _call_pb2.CallId
-    def __init__(self, map: _Optional[_Union[_staging_map_pb2.MapRef, _Mapping]] = ..., action: _Optional[str] = ..., ordered: bool = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., key: _Optional[int] = ..., indices: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[_staging_map_pb2.MapRef, _Mapping]] = ..., action: _Optional[str] = ..., ordered: bool = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DataType, str]]] = ..., key: _Optional[int] = ..., indices: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., take_id: _Optional[str] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapOpResponse(_message.Message):
-    __slots__ = ("number", "values", "epoch")
+    __slots__ = ("number", "values", "take_id", "durable", "epoch")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    TAKE_ID_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     number: int
     values: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
+    take_id: str
+    durable: bool
     epoch: int
-    def __init__(self, number: _Optional[int] = ..., values: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., values: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., take_id: _Optional[str] = ..., durable: bool = ..., epoch: _Optional[int] = ...) -> None: ...

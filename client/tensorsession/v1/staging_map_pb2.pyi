@@ -235,7 +235,7 @@ class MapPopManyResponse(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapTakeRequest(_message.Message):
-    __slots__ = ("map", "count", "min_count", "accept_stack", "give_back_after", "take_id", "client", "max_reply_bytes", "timeout", "call_id")
+    __slots__ = ("map", "count", "min_count", "accept_stack", "give_back_after", "take_id", "client", "stream_lease", "max_reply_bytes", "timeout", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -243,6 +243,7 @@ class MapTakeRequest(_message.Message):
     GIVE_BACK_AFTER_FIELD_NUMBER: _ClassVar[int]
     TAKE_ID_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
+    STREAM_LEASE_FIELD_NUMBER: _ClassVar[int]
     MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
@@ -253,10 +254,11 @@ class MapTakeRequest(_message.Message):
     give_back_after: _duration_pb2.Duration
     take_id: str
     client: str
+    stream_lease: _duration_pb2.Duration
     max_reply_bytes: int
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., give_back_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., take_id: _Optional[str] = ..., client: _Optional[str] = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., give_back_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., take_id: _Optional[str] = ..., client: _Optional[str] = ..., stream_lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapTakeResponse(_message.Message):
     __slots__ = ("items", "stack", "take_id", "epoch")

@@ -13,18 +13,18 @@ from tensorsession.errors import Cancelled, Error
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_CANCELS = 0.25  # as the call may have gone out again on a new link
-
 
 class Carrier:
     """A call that changes another shard may succeed just as it is cancelled here. Then its result stands.
 
-    `in_doubt` is told if the operation is cancelled while it runs on several shards at once.
+    `in_doubt` is told if the operation is cancelled while it runs on several shards at once. `only_takes` says that
+    its calls change nothing but by takes, which it gives back when it is closed.
     """
 
-    def __init__(self, in_doubt: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, in_doubt: Callable[[], None] = lambda: None, *, only_takes: bool = False) -> None:
         self.cancelled = False
         self._in_doubt = in_doubt
+        self._only_takes = only_takes
         self._committing = False
 
     async def carry(self, operation: Op[T]) -> T:
@@ -53,15 +53,16 @@ class Carrier:
             return error
         while not outcome.done():
             if self.cancelled and not self._committing:
-                if not call.changes_state or call.method.name == "MapTake":  # whose operation gives it back
+                if self._only_takes or not call.changes_state or call.method.name == "MapTake":
                     connection.abandon(call)
                     raise asyncio.CancelledError
-                if connection.withdraw(call):
-                    raise asyncio.CancelledError
+                connection.withdraw(call)
             try:
-                await asyncio.wait([outcome], timeout=_SECONDS_BETWEEN_CANCELS if self.cancelled else None)
+                await asyncio.shield(outcome)
             except asyncio.CancelledError:
                 self.cancelled = True
+        if self.cancelled and not call.first_epoch:  # it was never sent
+            raise asyncio.CancelledError
         return outcome.result()
 
     async def _wait(self, future: Future[Any]) -> Any:

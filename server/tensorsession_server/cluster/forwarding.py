@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 from tensorsession._cluster import takes
+from tensorsession._cluster.maps import empties
 from tensorsession._cluster.messages import tensors_in
 from tensorsession._cluster.placement import PARTITIONED, shard_of_session
 from tensorsession._codec import Payloads, decode_tensor, encode_tensor
@@ -75,7 +76,8 @@ class _Routed:
 
     async def _to_map(self, peers: Peers, call: Call, request: Any, response: Any) -> None:
         ref = request.map
-        if not ref.partitioned and is_whole_here(call.tenant.containers, ref.container, ref.shared_name):
+        whole_here = is_whole_here(call.tenant.containers, ref.container, ref.shared_name)
+        if whole_here and not (ref.partitioned or empties(request)):
             try:
                 if (waiting := self._handler(call, request, response)) is not None:
                     await waiting

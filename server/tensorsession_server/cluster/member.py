@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tensorsession._address import Address
+from tensorsession._cluster import takes
 from tensorsession._cluster.maps import MapRouter
 from tensorsession._cluster.shards import Shards
 from tensorsession._codec import Payloads, decode_tensor, encode_tensor
@@ -92,6 +93,9 @@ class Member:
         try:
             return await job
         except asyncio.CancelledError:
+            if job.done() and not job.cancelled():  # it came between the job's end and this step
+                carrier.cancelled = True
+                return job.result()
             if self._stopping:
                 raise stopping() from None
             raise
@@ -144,13 +148,23 @@ class Peers:
             indices=op.indices,
             dtypes=[TO_WIRE[dtype] for dtype in op.dtypes],
         )
-        payloads, carrier = Payloads(), Carrier()
+        payloads, carrier = Payloads(), Carrier(only_takes=op.unstages)
         for value in op.values:
             encode_tensor(value, request.values.add(), payloads)
         reply, payloads_back = await self._carry(self.router.call(request, payloads, None), carrier)
-        if carrier.cancelled:  # the op took effect, and its run ends all the same
+        if carrier.cancelled:
+            takes.abandon(self.shards, reply.take_id)
             raise asyncio.CancelledError
-        return MapOpResult(reply.number, [decode_tensor(value, payloads_back) for value in reply.values])
+        removal = None
+        if reply.durable:  # a graph sees no change to a durable map that a crash could undo
+            await self.carry(takes.commit(self.shards, reply.take_id))
+        elif reply.take_id:  # with no wait here, at which a cancellation would lose the item
+            removal = jobs.start(self._commit_if_possible(reply.take_id))
+        return MapOpResult(reply.number, [decode_tensor(value, payloads_back) for value in reply.values], removal)
+
+    async def _commit_if_possible(self, take_id: str) -> None:
+        with contextlib.suppress(Error):
+            await self.carry(takes.commit(self.shards, take_id))
 
 
 def peers_of(tenant: Tenant) -> Peers:

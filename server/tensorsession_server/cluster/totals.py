@@ -51,8 +51,7 @@ def _others(peers: Peers) -> list[int]:
 
 def _add_others(peers: Peers, request: Any, response: Any) -> Op[None]:
     """It does not wait for a shard that is down."""
-    shards = peers.shards
-    outcomes = yield from shards.together({shard: shards.ask(shard, request) for shard in _others(peers)})
+    outcomes = yield from peers.shards.ask_others(peers.index, request)
     add_up(response, [outcome.message for outcome in outcomes.values() if isinstance(outcome, Answer)])
     response.missing_shards.extend([shard for shard, outcome in outcomes.items() if isinstance(outcome, Error)])
 

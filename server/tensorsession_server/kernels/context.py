@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ class SessionState:
     # What a node keeps between runs, by node name: a random generator, a queue with no shared_name.
     # Whatever has a `destroy` method is destroyed with the session.
     private: dict[str, Any] = field(default_factory=dict)
+    # Of items that runs have unstaged from other shards. A run goes on meanwhile, and its reply waits for them.
+    removals: set[asyncio.Future[None]] = field(default_factory=set)
 
     def destroy(self) -> None:
         self.handles.clear()

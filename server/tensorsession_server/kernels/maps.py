@@ -29,7 +29,11 @@ async def _perform(context: Context, container: str, name: str, op: MapOp) -> Ma
             return result
     assert containers.shard is not None
     check_names(container, name)
-    return await containers.shard.perform(container, name, op)
+    result = await containers.shard.perform(container, name, op)
+    if result.removal is not None:
+        context.session.removals.add(result.removal)
+        result.removal.add_done_callback(context.session.removals.discard)
+    return result
 
 
 def _key(key: Index, *, any_rank: bool = False) -> int:
@@ -64,8 +68,8 @@ def _register(prefix: str, ordered: bool) -> None:
         capacity: int = 0, memory_limit: int = 0, container: str = "", shared_name: str = "",
     ) -> tuple[AnyArray, list[AnyArray]]:
         op = MapOp("UnstageNoKey", ordered, capacity, memory_limit, None, indices.ravel().tolist(), dtypes)
-        key, values = await _perform(context, container, shared_name or node_name, op)
-        return np.array(key, np.int64), list(values)
+        result = await _perform(context, container, shared_name or node_name, op)
+        return np.array(result.number, np.int64), list(result.values)
 
     def counting(action: str) -> None:
         @kernel(prefix + action, blocks=False)

@@ -73,11 +73,12 @@ class _StoredCall:
         if name in _WAIT_AND_GO_ON:
             await self._commit()
         elif durable or _is_durable(call, request, session):
-            if call_id is not None and name != "MapTake":  # a restart gives back what was taken
+            take_id = getattr(response, "take_id", "")
+            if call_id is not None and not take_id:  # a restart gives back what was taken
                 storage.keep_reply(tenant, call_id, Reply(response.SerializeToString(), call.reply_payloads))
             if failure := await self._commit():
-                if name == "MapTake":
-                    (session or tenant).takes.give_back(response.take_id)
+                if take_id:
+                    (session or tenant).takes.give_back(take_id)
                 raise failure
 
     async def _answer_retry(self, call: Call, request: Any, response: Any) -> bool:

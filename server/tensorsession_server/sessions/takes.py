@@ -29,9 +29,20 @@ class Peer:
         self.maps_files = maps_files
         self.ended = False
         self.takes: dict[Take, None] = {}
+        self._lease: float | None = None
+        self._lease_timer: asyncio.TimerHandle | None = None
+
+    def renew(self, lease: float | None = None) -> None:
+        """A client whose session is on another shard keeps its takes by a lease on its connection."""
+        if self._lease_timer is not None:
+            self._lease_timer.cancel()
+        self._lease = lease or self._lease
+        if self._lease and not self.ended:
+            self._lease_timer = asyncio.get_running_loop().call_later(self._lease, lambda: give_back(list(self.takes)))
 
     def give_back_all(self) -> None:
         self.ended = True
+        self.renew()  # which only stops the timer
         give_back(list(self.takes))
 
 

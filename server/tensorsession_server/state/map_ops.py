@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -25,6 +26,10 @@ class MapOp(NamedTuple):
     indices: Sequence[int] = ()
     dtypes: Sequence[DType] = ()
     values: Sequence[Array] = ()
+
+    @property
+    def unstages(self) -> bool:
+        return self.action.startswith("Unstage")
 
     def check(self) -> None:
         if self.capacity < 0 or self.memory_limit < 0:
@@ -62,6 +67,35 @@ class MapOp(NamedTuple):
 class MapOpResult(NamedTuple):
     number: int = 0  # a key or a size
     values: Sequence[Array] = ()
+    # On another shard: ends once that has removed what the op was given.
+    removal: asyncio.Future[None] | None = None
+
+
+class Unstaging:
+    """An item that an unstage has claimed, and the fields that it is to remove."""
+
+    def __init__(self, staging: StagingMap, item: Item, op: MapOp) -> None:
+        try:
+            self._positions = _positions(item, op)
+        except InvalidArgument:
+            staging.give_back([item])
+            raise
+        self.item = item
+        self.result = MapOpResult(item.key, [item.fields[position] for position in self._positions])
+        self.journal = staging.journal
+        self._staging = staging
+
+    def give_back(self, items: Sequence[Item]) -> None:
+        self._staging.give_back(items)
+
+    def commit(self, items: Sequence[Item]) -> None:
+        for item in items:
+            self._staging.commit_fields(item, self._positions)
+
+
+async def begin_unstage(staging: StagingMap, op: MapOp) -> Unstaging:
+    item = (await staging.claim(1, 1, None))[0] if op.key is None else await staging.claim_key(op.key, None)
+    return Unstaging(staging, item, op)
 
 
 async def apply(staging: StagingMap, op: MapOp) -> MapOpResult:
@@ -69,11 +103,11 @@ async def apply(staging: StagingMap, op: MapOp) -> MapOpResult:
     if op.action == "Stage":
         fields = dict(zip(op.indices, map(compact, op.values), strict=True))
         await staging.put([Item(op.key, Layout.unnamed(len(op.dtypes)), fields)], None, keep_first=True)
-    elif op.action == "UnstageNoKey":
-        return _unstage(staging, (await staging.claim(1, 1, None))[0], op)
+    elif op.unstages:
+        unstaging = await begin_unstage(staging, op)
+        unstaging.commit([unstaging.item])
+        return unstaging.result
     elif op.key is not None:
-        if op.action == "Unstage":
-            return _unstage(staging, await staging.claim_key(op.key, None), op)
         item = await staging.peek(op.key, None)
         return MapOpResult(item.key, [item.fields[position] for position in _positions(item, op)])
     elif op.action == "Clear":
@@ -97,14 +131,3 @@ def _positions(item: Item, op: MapOp) -> list[int]:
                 f"component {component} of item {item.key} is {dtype_name(tensor.dtype)}, not {dtype_name(dtype)}"
             )
     return [order[component] for component in op.indices]
-
-
-def _unstage(staging: StagingMap, item: Item, op: MapOp) -> MapOpResult:
-    try:
-        positions = _positions(item, op)
-    except InvalidArgument:
-        staging.give_back([item])
-        raise
-    values = [item.fields[position] for position in positions]
-    staging.commit_fields(item, positions)
-    return MapOpResult(item.key, values)

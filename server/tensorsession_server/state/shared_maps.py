@@ -7,7 +7,7 @@ name has either those, on its owner, or a partition on each shard.
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from tensorsession._cluster.placement import NO_PARTITION, PARTITIONED, shard_of_map
 from tensorsession._text import quote
@@ -17,6 +17,8 @@ from tensorsession_server.state.partition import Partition
 from tensorsession_server.state.staging_map import StagingMap
 
 M = TypeVar("M", bound=StagingMap)
+# Capacity, memory limit, ordered and durable, as a call states them.
+Settings: TypeAlias = tuple[int | None, int | None, bool | None, bool | None]
 
 
 class SecondMap(StagingMap):
@@ -44,12 +46,12 @@ def require_whole_here(containers: Containers, container: str, name: str) -> Non
         raise FailedPrecondition(f"another shard has {_label(container, name)}; leave `route` out", "WRONG_SHARD")
 
 
-def open_partition(containers: Containers, container: str, name: str, *, create: bool) -> Partition:
-    """A whole map that has yet to hold anything gives way, so that its consumers may have started first."""
+def open_partition(containers: Containers, container: str, name: str, create: Settings | None = None) -> Partition:
+    """With `create`, an empty whole map whose settings agree gives way, so that consumers may start first."""
     partition = containers.find(Partition, container, name)
     if partition is not None:
         return partition
-    if not create or containers.shard is None:
+    if create is None or containers.shard is None:
         raise FailedPrecondition(f"this server has no partition of {_label(container, name)}", NO_PARTITION)
     wholes = find_maps(containers, container, name)
     if any(whole.all_keys() or whole.closed for whole in wholes):
@@ -58,6 +60,8 @@ def open_partition(containers: Containers, container: str, name: str, *, create:
             "state partitioned=True before the first put, or clear the map first",
             "MAP_SETTINGS_DIFFER",
         )
+    if wholes:
+        wholes[0].state_settings(*create)
     partition = create_map(containers, Partition, container, name)
     for whole in wholes:
         for _, waiter in list(whole.waiting_consumers()):

@@ -49,6 +49,8 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> pb.ListR
     for session in sessions:
         for take in session.takes:
             takers[take.staging][session.label] += len(take.items)
+    for take in tenant.takes:
+        takers[take.staging]["(on some shard)"] += len(take.items)
     listing = pb.ListResourcesResponse(
         tenant=tenant.name,
         held_bytes=tenant.account.held,

@@ -44,6 +44,7 @@ def _owner(call: Call, ref: pb.MapRef) -> Session:
 def open_ref(call: Call, ref: pb.MapRef) -> StagingMap:
     stated = {field.name: value for field, value in ref.ListFields()}
     ordered, durable = stated.get("ordered"), stated.get("durable")
+    settings = stated.get("capacity"), stated.get("memory_limit"), ordered, durable
     if durable:
         _check_may_be_durable(call, ref)
     name, container, route = stated.get("shared_name"), stated.get("container", ""), stated.get("route", 0)
@@ -52,12 +53,13 @@ def open_ref(call: Call, ref: pb.MapRef) -> StagingMap:
             raise InvalidArgument("a private map is on its session's shard; give it a shared_name to partition it")
         staging = _owner(call, ref).open_private_map()
     elif route > pb.MAP_ROUTE_WHOLE:
-        staging = open_partition(_containers(call, ref), container, name, create=route == pb.MAP_ROUTE_NEW_PARTITION)
+        create = settings if route == pb.MAP_ROUTE_NEW_PARTITION else None
+        staging = open_partition(_containers(call, ref), container, name, create)
     else:
         containers = _containers(call, ref)
         require_whole_here(containers, container, name)
         staging = open_map(containers, container, name, ordered)
-    staging.state_settings(stated.get("capacity"), stated.get("memory_limit"), ordered, durable)
+    staging.state_settings(*settings)
     if (durable or route == pb.MAP_ROUTE_NEW_PARTITION) and staging.durable and staging.journal is None:
         storage = call.tenant.require_storage("a durable map")
         storage.make_durable(call.tenant, ref.container or DEFAULT_CONTAINER, ref.shared_name, staging)
@@ -218,12 +220,14 @@ async def pop_many(call: Call, request: pb.MapPopManyRequest, response: pb.MapPo
 @handles(pb.MapTakeRequest)
 async def take(call: Call, request: pb.MapTakeRequest, response: pb.MapTakeResponse) -> None:
     takes = takes_of(call, request.map.session_id)
-    hold, peer = seconds(request, "give_back_after"), taker(call, request)
+    hold, lease, peer = seconds(request, "give_back_after"), seconds(request, "stream_lease"), taker(call, request)
     staging = open_ref(call, request.map)
     items = await _claim_many(staging, request)
     _hand_over(call, staging, items, request, response)
     response.take_id = request.take_id or secrets.token_hex(16)
     takes.add(response.take_id, staging, items, peer, hold)
+    if lease and peer is not None:
+        peer.renew(lease)
     call.repeatable = peer is not None  # a retry means that the connection broke, and gave the items back
 
 

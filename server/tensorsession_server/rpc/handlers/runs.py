@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 from collections.abc import Iterable
 
 from tensorsession._dtypes import Array
@@ -38,6 +40,10 @@ async def run_graph(
     session.account.hold_all(large)
     try:
         run = session.runner.run(feeds, fetches, targets, trace=trace, cast_feeds=cast_feeds)
-        return await session.with_deadline(run, timeout)
+        outcome = await session.with_deadline(run, timeout)
+        if session.state.removals:
+            with contextlib.suppress(asyncio.CancelledError):  # too late: the run has the items
+                await asyncio.wait(session.state.removals)
+        return outcome
     finally:
         session.account.release_all(large)

@@ -28,7 +28,8 @@ def create_session(call: Call, request: pb.CreateSessionRequest, response: pb.Cr
 def renew_session(call: Call, request: pb.RenewSessionRequest, response: pb.RenewSessionResponse) -> None:
     for call_id in request.acknowledged:
         call.tenant.replies.acknowledge(call_id)
-    if request.acknowledged and not request.session_id:  # from a client whose session is on another shard
+    if not request.session_id and call.peer and call.tenant.containers.shard:  # its session is on another shard
+        call.peer.renew()
         return
     session = call.tenant.session(request.session_id)
     session.release(request.release)
