@@ -16,8 +16,10 @@ jobs:
   checks:
     runs-on: ubuntu-latest
     # As root on Debian, where scripts/install-tools finds gRPC for Go and C++.
-    container: python:3.11-bookworm
-    timeout-minutes: 60
+    container:
+      image: python:3.11-bookworm
+      options: --privileged # the tests of Ray make namespaces
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

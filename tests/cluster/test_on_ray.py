@@ -1,6 +1,5 @@
 """Runs tests/on_ray in a network of its own. `python benchmarks/isolation.py -m pytest tests/on_ray` does the same."""
 
-import os
 import subprocess
 import sys
 
@@ -15,9 +14,10 @@ ISOLATED = [sys.executable, ROOT / "benchmarks/isolation.py"]
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("path", sorted((ROOT / "tests/on_ray").glob("test_*.py")), ids=lambda path: path.stem)
 def test_on_ray(path):
-    trial = subprocess.run([*ISOLATED, "-c", "import ray"], capture_output=True, text=True)
-    if trial.returncode and not os.environ.get("TENSORSESSION_REQUIRE_TOOLS"):
-        pytest.skip(f"needs Ray, and a network namespace: {trial.stderr.splitlines()[-1]}")
+    may_mount = "import subprocess; subprocess.run(['unshare', '--mount', 'true'], check=True)"
+    trial = subprocess.run([*ISOLATED, "-c", may_mount], capture_output=True, text=True)
+    if trial.returncode:
+        pytest.skip(f"needs network and mount namespaces: {trial.stderr.splitlines()[-1]}")
     assert subprocess.run([*ISOLATED, "-m", "pytest", "-q", path], cwd=ROOT).returncode == 0
 
 

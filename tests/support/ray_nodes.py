@@ -26,7 +26,8 @@ def cluster(*arguments, code=0):
     assert done.returncode == code, done.stderr
     if done.stdout:
         return json.loads(done.stdout)
-    (line,) = [line for line in done.stderr.splitlines() if "local IP" not in line]  # Ray's, in a network with none
+    assert "Traceback" not in done.stderr, done.stderr
+    (line,) = [line for line in done.stderr.splitlines() if line.startswith("Error: ")]  # Ray may add warnings
     return line
 
 
