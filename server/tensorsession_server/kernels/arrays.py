@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from tensorsession._codec import MAX_RANK
-from tensorsession._dtypes import STRING, Array, DType, dtype_name
+from tensorsession._dtypes import Array, DType, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.registry import HALF, INDEX
-from tensorsession_server.kernels.work import LARGE_BYTES, reserve
+from tensorsession_server.kernels.work import LARGE_BYTES, reserve, reserve_bytes
+from tensorsession_server.state import elements
 
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
 
 _MOST_BYTES = 2**63 - 1
 # A step of a Python loop over NumPy calls takes about as long as work on this many elements.
@@ -67,6 +69,13 @@ def sole_int(array: Array, name: str) -> int:
     return int(array.item())
 
 
+def int_list(tensor: Array, what: str) -> list[int]:
+    if tensor.ndim != 1:
+        raise InvalidArgument(f"{what} must be a vector, but has shape {tensor.shape}")
+    numbers: list[int] = tensor.tolist()
+    return numbers
+
+
 def per_axis(array: Array, name: str) -> list[int]:
     """A vector with a number for each axis of some tensor, and so short enough to show in a message."""
     if array.ndim != 1 or len(array) > MAX_RANK:
@@ -95,10 +104,10 @@ def along(axis: int, *index: object) -> Any:
     return (slice(None),) * axis + index + (...,)
 
 
-def expect_loop(steps: int, elements: int) -> None:
-    """Leaves the event loop if a kernel is to make many passes, each over `elements`, though its inputs are small."""
-    if steps * (elements + _ELEMENTS_PER_CALL) >= 4 * LARGE_BYTES:
-        reserve((LARGE_BYTES,), np.dtype("uint8"))
+def expect_loop(steps: int, size: int) -> None:
+    """Leaves the event loop if a kernel is to make many passes, each over `size` elements, on small inputs."""
+    if steps * (size + _ELEMENTS_PER_CALL) >= 4 * LARGE_BYTES:
+        reserve_bytes(LARGE_BYTES)
 
 
 def reserve_result(shape: Sequence[int], dtype: DType) -> None:
@@ -120,9 +129,7 @@ def empty(shape: Sequence[int], dtype: DType) -> Array:
 
 def zeros(shape: Sequence[int], dtype: DType) -> Array:
     reserve_result(shape, dtype)
-    if not dtype.hasobject:
-        return np.zeros(shape, dtype)
-    return np.full(shape, b"", dtype) if dtype == STRING else np.empty(shape, dtype)  # variants that hold nothing
+    return elements.zeros(shape, dtype)
 
 
 def full(shape: Sequence[int], value: Array) -> Array:

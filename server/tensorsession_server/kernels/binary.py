@@ -34,19 +34,18 @@ from tensorsession_server.kernels.registry import (
     Array,
     kernel,
 )
-from tensorsession_server.kernels.work import reserve
+from tensorsession_server.kernels.work import reserve_bytes
 from tensorsession_server.state.values import box, size_of
 
 Formula: TypeAlias = Callable[[Array, Array], Any]
 
-_BYTE: DType = np.dtype("uint8")
 _FULL_FLOAT = FLOAT - HALF
 
 
 def _concatenate(x: Array, y: Array) -> Array:
     count = math.prod(reserve_broadcast(x.shape, y.shape, STRING))
     if count:
-        reserve([size_of(x) * (count // x.size) + size_of(y) * (count // y.size)], _BYTE)
+        reserve_bytes(size_of(x) * (count // x.size) + size_of(y) * (count // y.size))
     return np.asarray(np.add(x, y), STRING)
 
 

@@ -7,18 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorsession._dtypes import Array, DType
-from tensorsession_server.kernels import work
-from tensorsession_server.state.elements import zeros
-
-
-def reserved_zeros(shape: Sequence[int], dtype: DType) -> Array:
-    work.reserve(shape, dtype)
-    return zeros(shape, dtype)
+from tensorsession_server.kernels.arrays import zeros
 
 
 def stacked(elements: Sequence[Array | None], shape: tuple[int, ...], dtype: DType) -> Array:
     """Stacks elements of one shape. None stands for zeros."""
-    result = reserved_zeros((len(elements), *shape), dtype)
+    result = zeros((len(elements), *shape), dtype)
     for row, element in enumerate(elements):
         if element is not None:
             result[row, ...] = element
@@ -29,7 +23,7 @@ def concatenated(
     elements: Sequence[Array | None], lengths: Sequence[int], row_shape: tuple[int, ...], dtype: DType
 ) -> tuple[Array, Array]:
     """Joins elements along axis 0, and gives their lengths as a tensor. None stands for zeros."""
-    result = reserved_zeros((sum(lengths), *row_shape), dtype)
+    result = zeros((sum(lengths), *row_shape), dtype)
     start = 0
     for element, length in zip(elements, lengths, strict=True):
         if element is not None:

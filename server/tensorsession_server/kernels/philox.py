@@ -13,12 +13,11 @@ import numpy as np
 
 from tensorsession._dtypes import DType
 from tensorsession_server.kernels.arithmetic import float_format
-from tensorsession_server.kernels.arrays import FLOAT32
+from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64
 from tensorsession_server.kernels.registry import Array
 
 _MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
 _KEY_STEPS = np.arange(10, dtype=np.uint32)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], np.uint32)
-_FLOAT64: DType = np.dtype("float64")
 # So many values are made at a time: their temporaries stay in the processor's cache, however large the draw.
 _PIECE = 32768
 
@@ -72,19 +71,19 @@ def _fill(generator: Philox, count: int, dtype: DType, convert: Callable[[Array,
 
 def _to_uniform(words: Array, dtype: DType) -> Array:
     """Random bits as the mantissa of a number in [1, 2), less 1."""
-    if dtype == _FLOAT64:
+    if dtype == FLOAT64:
         words = words[0::2].astype(np.uint64) << 32 | words[1::2]
     mantissa_bits = float_format(dtype).nmant
-    fraction: Array = (words & 2**mantissa_bits - 1).astype(_FLOAT64 if dtype == _FLOAT64 else FLOAT32)
+    fraction: Array = (words & 2**mantissa_bits - 1).astype(FLOAT64 if dtype == FLOAT64 else FLOAT32)
     fraction *= 2.0**-mantissa_bits
     return fraction
 
 
 def _to_normal(words: Array, dtype: DType) -> Array:
     """The Box-Muller transform, in float32 or float64."""
-    values = _to_uniform(words, _FLOAT64 if dtype == _FLOAT64 else FLOAT32)
+    values = _to_uniform(words, FLOAT64 if dtype == FLOAT64 else FLOAT32)
     radius = np.sqrt(-2 * np.log(np.maximum(values[0::2], 1e-7)))
-    angle = (2 * math.pi * values[1::2].astype(_FLOAT64)).astype(values.dtype)
+    angle = (2 * math.pi * values[1::2].astype(FLOAT64)).astype(values.dtype)
     values[0::2], values[1::2] = radius * np.sin(angle), radius * np.cos(angle)
     return values
 
@@ -108,7 +107,7 @@ def truncated_normal(generator: Philox, count: int, dtype: DType) -> Array:
     stretch = 64 * per_block
 
     def make(first: int, groups: int) -> Array:
-        values = np.empty((groups, per_block), _FLOAT64 if dtype == _FLOAT64 else FLOAT32)
+        values = np.empty((groups, per_block), FLOAT64 if dtype == FLOAT64 else FLOAT32)
         pending = np.arange(groups)
         filled = np.zeros(groups, np.intp)
         source = generator.skip(first * stretch)

@@ -9,7 +9,7 @@ import numpy as np
 from tensorsession._dtypes import STRING, dtype_name
 from tensorsession.errors import InvalidArgument, Unimplemented
 from tensorsession_server.kernels.registry import PLAIN, AnyArray, kernel
-from tensorsession_server.kernels.work import reserve
+from tensorsession_server.kernels.work import reserve_bytes
 from tensorsession_server.state.values import size_of
 
 # Generous, so that formatting many elements, which is slow, goes to the thread pool.
@@ -40,7 +40,7 @@ def string_format(
     edge = summarize if summarize >= 0 else 2**62
     shown = sum(math.prod(max(1, min(size, 2 * edge)) for size in tensor.shape) for tensor in inputs)
     escaped = 4 * sum(size_of(tensor) for tensor in inputs if tensor.dtype == STRING)
-    reserve([shown * _BYTES_PER_ELEMENT + escaped], np.dtype("uint8"))
+    reserve_bytes(shown * _BYTES_PER_ELEMENT + escaped)
     parts = (_summarized(tensor, edge, 0) + text for tensor, text in zip(inputs, texts, strict=True))
     return np.array(first + b"".join(parts), STRING)
 

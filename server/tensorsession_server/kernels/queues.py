@@ -11,9 +11,9 @@ from tensorsession._dtypes import dtype_name
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels import work
-from tensorsession_server.kernels.arrays import require_min_rank, sole_int
+from tensorsession_server.kernels.arrays import require_min_rank, sole_int, zeros
 from tensorsession_server.kernels.context import Context
-from tensorsession_server.kernels.joining import reserved_zeros, stacked
+from tensorsession_server.kernels.joining import stacked
 from tensorsession_server.kernels.registry import AnyArray, DType, Index, Shape, kernel
 from tensorsession_server.kernels.stateful import handle_to, lookup_or_create, name_from_attributes, resolve
 from tensorsession_server.state.elements import ENTRY_OVERHEAD, Element, rows
@@ -162,7 +162,7 @@ def _batch(spec: QueueSpec, elements: list[Element]) -> list[AnyArray]:
             batch.append(stacked(tensors, shape, dtype))
             continue
         sizes = [max((tensor.shape[axis] for tensor in tensors), default=size or 0) for axis, size in enumerate(shape)]
-        batch.append(reserved_zeros((len(tensors), *sizes), dtype))
+        batch.append(zeros((len(tensors), *sizes), dtype))
         for row, tensor in enumerate(tensors):
             batch[-1][row][tuple(map(slice, tensor.shape))] = tensor
     return batch

@@ -13,7 +13,7 @@ import numpy as np
 from tensorsession._dtypes import DType, dtype_name
 from tensorsession.errors import InvalidArgument, Unimplemented
 from tensorsession_server.kernels import philox
-from tensorsession_server.kernels.arrays import FLOAT32, INT64, reserve_result, scalar_int, shape_operand
+from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64, INT64, reserve_result, scalar_int, shape_operand
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.philox import Philox
 from tensorsession_server.kernels.registry import FLOAT, INDEX, AnyArray, Array, Index, kernel
@@ -22,7 +22,6 @@ from tensorsession_server.kernels.work import compute, reserve
 Distribution: TypeAlias = Callable[[Philox, int, DType], Array]
 
 _UINT64: DType = np.dtype("uint64")
-_FLOAT64: DType = np.dtype("float64")
 _FULL_INTEGER = INDEX | {np.dtype("uint32"), _UINT64}
 _PHILOX_ALGORITHM, _THREEFRY_ALGORITHM, _ANY_ALGORITHM = 1, 2, 3
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
@@ -89,11 +88,11 @@ def _classes(logits: Array, num_samples: Array, dtype: DType) -> _Draw:
     rows = len(logits)
 
     def make(generator: Philox) -> Array:
-        reserve((2, rows, samples), _FLOAT64)
-        finite = np.where(np.isfinite(logits), logits.astype(_FLOAT64), -np.inf)
-        largest = finite.max(axis=1, keepdims=True, initial=np.finfo(_FLOAT64).min)
+        reserve((2, rows, samples), FLOAT64)
+        finite = np.where(np.isfinite(logits), logits.astype(FLOAT64), -np.inf)
+        largest = finite.max(axis=1, keepdims=True, initial=np.finfo(FLOAT64).min)
         totals = np.exp(finite - largest).cumsum(axis=1)
-        targets = philox.uniform(generator, rows * samples, _FLOAT64).reshape(rows, samples)
+        targets = philox.uniform(generator, rows * samples, FLOAT64).reshape(rows, samples)
         targets *= totals[:, -1:]
         classes = np.empty((rows, samples), dtype)
         for row in range(rows):

@@ -19,6 +19,7 @@ from tensorsession_server.kernels.arrays import (
     sole_int,
 )
 from tensorsession_server.kernels.registry import INDEX, Array, DType, Index, Shape, kernel
+from tensorsession_server.state.shapes import compatible
 
 
 def _sizes(sizes: int | tuple[int, ...], out_type: DType) -> Array:
@@ -93,9 +94,7 @@ def squeeze(value: Array, *, squeeze_dims: tuple[int, ...] = ()) -> Array:
 
 @kernel("EnsureShape", constant_time=True)
 def ensure_shape(value: Array, *, shape: Shape) -> Array:
-    if shape is not None and (
-        len(shape) != value.ndim or any(want not in (None, got) for want, got in zip(shape, value.shape, strict=True))
-    ):
+    if not compatible(shape, value.shape):
         raise InvalidArgument(f"the tensor has shape {value.shape}, which does not match {shape}")
     return value
 

@@ -20,13 +20,6 @@ _RUN_RESOURCE_OVERHEAD = 1024
 _serial_numbers = itertools.count()
 
 
-def int_list(tensor: Array, what: str) -> list[int]:
-    if tensor.ndim != 1:
-        raise InvalidArgument(f"{what} must be a vector, but has shape {tensor.shape}")
-    numbers: list[int] = tensor.tolist()
-    return numbers
-
-
 def at_end_of_run(context: Context, cleanup: Callable[[], object]) -> None:
     """`context.at_exit`, charged for, since a loop can make any number of resources."""
     account = context.session.account

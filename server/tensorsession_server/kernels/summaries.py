@@ -16,9 +16,9 @@ from tensorsession._dtypes import STRING, dtype_name
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1.tensor_pb2 import TensorProto
-from tensorsession_server.kernels.arrays import require_rank
+from tensorsession_server.kernels.arrays import FLOAT64, require_rank
 from tensorsession_server.kernels.registry import PLAIN, REAL, AnyArray, Array, kernel
-from tensorsession_server.kernels.work import reserve
+from tensorsession_server.kernels.work import reserve, reserve_bytes
 from tensorsession_server.state.values import size_of
 
 # TensorFlow's field numbers. These few fields are written by hand, so that its messages need not join our protos.
@@ -44,7 +44,7 @@ def _summary(values: list[bytes]) -> AnyArray:
 
 
 def _reserve_copy(*arrays: AnyArray) -> None:
-    reserve([sum(size_of(array) + _BYTES_PER_VALUE * array.size for array in arrays)], np.dtype("uint8"))
+    reserve_bytes(sum(size_of(array) + _BYTES_PER_VALUE * array.size for array in arrays))
 
 
 def _strings(array: AnyArray, name: str) -> list[bytes]:
@@ -80,7 +80,7 @@ def _bucket_limits() -> AnyArray:
 @kernel("HistogramSummary", dtypes=REAL)
 def histogram_summary(tag: AnyArray, values: Array) -> AnyArray:
     name = _string(tag, "tag")
-    reserve((2, values.size), np.dtype("float64"))
+    reserve((2, values.size), FLOAT64)
     flat, limits = values.astype(np.float64).ravel(), _bucket_limits()
     if not np.isfinite(flat).all():
         raise InvalidArgument(f"the values of histogram {quote(name)} hold a NaN or an infinity")
@@ -95,7 +95,7 @@ def histogram_summary(tag: AnyArray, values: Array) -> AnyArray:
 
 @kernel("TensorSummaryV2", dtypes=PLAIN)
 def tensor_summary(tag: AnyArray, tensor: Array, metadata: AnyArray) -> AnyArray:
-    reserve([3 * size_of(tensor)], np.dtype("uint8"))
+    reserve_bytes(3 * size_of(tensor))
     proto = TensorProto()
     encode_tensor(tensor, proto)
     fields = {_TAG: _string(tag, "tag"), _TENSOR: proto.SerializeToString(), _METADATA: _string(metadata, "metadata")}

@@ -10,11 +10,11 @@ from tensorsession._dtypes import RESOURCE, STRING
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument, NotFound, Unimplemented
 from tensorsession_server.kernels import work
-from tensorsession_server.kernels.arrays import scalar_int, shape_operand
+from tensorsession_server.kernels.arrays import int_list, scalar_int, shape_operand
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.joining import concatenated, stacked
 from tensorsession_server.kernels.registry import AnyArray, DType, Index, Shape, kernel
-from tensorsession_server.kernels.stateful import at_end_of_run, int_list
+from tensorsession_server.kernels.stateful import at_end_of_run
 from tensorsession_server.state import shapes
 from tensorsession_server.state.ledger import Account
 from tensorsession_server.state.tensor_array import TensorArray

@@ -10,6 +10,7 @@ from tensorsession._dtypes import VARIANT, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import (
     INT32,
+    int_list,
     per_axis,
     require_index_dtype,
     require_min_rank,
@@ -17,12 +18,13 @@ from tensorsession_server.kernels.arrays import (
     require_shape,
     scalar_int,
     sole_int,
+    zeros,
 )
 from tensorsession_server.kernels.gathering import check_indices
-from tensorsession_server.kernels.joining import concatenated, reserved_zeros, stacked
+from tensorsession_server.kernels.joining import concatenated, stacked
 from tensorsession_server.kernels.registry import AnyArray, DType, Index, Shape, kernel
-from tensorsession_server.kernels.stateful import int_list
-from tensorsession_server.kernels.variants import TensorList, kept, reserve_bytes, things_in, variants_of
+from tensorsession_server.kernels.variants import TensorList, kept, things_in, variants_of
+from tensorsession_server.kernels.work import reserve_bytes
 from tensorsession_server.state.elements import ENTRY_OVERHEAD, pieces, rows
 from tensorsession_server.state.persistent import Tensors
 from tensorsession_server.state.shapes import compatible, describe, is_known, merge
@@ -187,7 +189,7 @@ def pop_back(
     last = items.length - 1
     tensor = items.tensors.get(last)
     if tensor is None:
-        tensor = reserved_zeros(_full_shape(merge(items.element_shape, _shape(element_shape))), items.dtype)
+        tensor = zeros(_full_shape(merge(items.element_shape, _shape(element_shape))), items.dtype)
     return box(items.updated(last, [(last, None)]), VARIANT), tensor
 
 
@@ -213,7 +215,7 @@ def get_item(
         return tensor
     shape = merge(items.element_shape, _shape(element_shape))
     others = () if is_known(shape) else (tensor.shape for _, tensor in items.tensors.items())
-    return reserved_zeros(_full_shape(shape, others), items.dtype)
+    return zeros(_full_shape(shape, others), items.dtype)
 
 
 def _stack(items: TensorList, elements: Sequence[AnyArray | None], element_shape: Index) -> AnyArray:

@@ -10,17 +10,13 @@ import numpy as np
 
 from tensorsession._dtypes import VARIANT, Array, DType, dtype_name
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels import work
 from tensorsession_server.kernels.registry import NUMERIC
+from tensorsession_server.kernels.work import reserve_bytes
 from tensorsession_server.state import shapes
 from tensorsession_server.state.elements import zeros
 from tensorsession_server.state.persistent import Tensors
 from tensorsession_server.state.shapes import PartialShape
 from tensorsession_server.state.values import compact, size_of
-
-
-def reserve_bytes(size: int) -> None:
-    work.reserve((size,), np.dtype(np.uint8))
 
 
 def kept(tensor: Array) -> Array:

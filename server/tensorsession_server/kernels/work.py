@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # Work on this many bytes takes about as long as the trip to a thread and back.
 LARGE_BYTES = 512 * 1024
+_BYTE = np.dtype("uint8")
 
 
 class TooLargeForLoop(BaseException):
@@ -51,6 +52,11 @@ def reserve(shape: Iterable[int], dtype: DType) -> None:
         if _worker.charge is None:
             raise TooLargeForLoop
         _worker.charge(size)
+
+
+def reserve_bytes(size: int) -> None:
+    """`reserve`, for what is no array, or is several."""
+    reserve((size,), _BYTE)
 
 
 async def in_pool(account: Account, function: Callable[[], T]) -> T:

@@ -9,8 +9,6 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
 from tensorsession._dtypes import Array
 from tensorsession_server.engine.fast.arithmetic import UNCHANGED, Compiled, compile_block
 from tensorsession_server.engine.fast.blocks import NO_SLOT, Block, FrameLoop
@@ -30,7 +28,6 @@ _MAX_VERSIONS = 8
 # In bytes gone through: the most for the event loop, and the most for a thread, which a cancellation cannot stop.
 _MAX_LOOP_WORK = 4 * work.LARGE_BYTES
 _MAX_POOL_WORK = 1024**3
-_BYTE = np.dtype("uint8")
 _type_of = attrgetter("dtype", "shape")
 
 
@@ -161,5 +158,5 @@ class _Fused(Operation):
 
 
 def _reserving(compiled: Compiled, inputs: list[Value]) -> Any:
-    work.reserve([compiled.allocated], _BYTE)
+    work.reserve_bytes(compiled.allocated)
     return compiled.function(*inputs)
