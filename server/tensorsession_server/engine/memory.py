@@ -5,19 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
-import numpy as np
-
 from tensorsession._dtypes import STRING, Array
 from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.values import size_of
+from tensorsession_server.state.values import buffer_of, size_of
 
 # Below this, keeping count would cost more than the kernel did.
 CHARGED_BYTES = 64 * 1024
-
-
-def _buffer(array: Array) -> Array:
-    base = array.base
-    return base if type(base) is np.ndarray else array
 
 
 class Intermediates:
@@ -32,9 +25,9 @@ class Intermediates:
     def charge(self, array: Array, inputs: Iterable[Array], *, force: bool = False) -> None:
         """Counts the buffer of `array`, unless it is that of one of the `inputs`, or is counted already."""
         self.settle()
-        buffer = _buffer(array)
+        buffer = buffer_of(array)
         key = id(buffer)
-        if key in self._charged or self._account.holds(buffer) or any(_buffer(other) is buffer for other in inputs):
+        if key in self._charged or self._account.holds(buffer) or any(buffer_of(other) is buffer for other in inputs):
             return
         size = buffer.nbytes + (size_of(buffer) if buffer.dtype == STRING else 0)
         self._account.charge(size, force=force)
@@ -44,7 +37,7 @@ class Intermediates:
     def forget(self, array: Array) -> bool:
         """Stops counting the buffer of `array`. Returns whether it was counted."""
         self.settle()
-        return self._refund(id(_buffer(array)))
+        return self._refund(id(buffer_of(array)))
 
     def settle(self) -> None:
         while self._freed:

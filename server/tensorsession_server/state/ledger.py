@@ -10,7 +10,7 @@ import numpy as np
 from tensorsession._dtypes import Array
 from tensorsession._text import format_bytes
 from tensorsession.errors import ResourceExhausted
-from tensorsession_server.state.values import size_of
+from tensorsession_server.state.values import buffer_of, size_of
 
 # What Python spends to hold one more tensor, so that a flood of empty ones meets the limit too.
 TENSOR_OVERHEAD = 600
@@ -76,7 +76,7 @@ class Account:
 
     def hold(self, array: Array) -> None:
         """Counts one more name for the array's buffer, until `release`, or refuses it."""
-        base = array.base
+        base = array.base  # `buffer_of`, written out here and in `release`, which every put and pop passes
         buffer = base if type(base) is np.ndarray else array
         entry = self._buffers.get(id(buffer))
         if entry is not None:
@@ -131,11 +131,9 @@ class Account:
 
     def has_one_name(self, array: Array) -> bool:
         """For an array that this account holds."""
-        base = array.base
-        key = id(base if type(base) is np.ndarray else array)
+        key = id(buffer_of(array))
         return all(table._buffers[key][0] == 1 for table in (self, self._parent_table or self))
 
     def holds(self, array: Array) -> bool:
         """Whether the tenant's state has a name for the array's buffer, so that it is counted already."""
-        base = array.base
-        return id(base if type(base) is np.ndarray else array) in (self._parent_table or self)._buffers
+        return id(buffer_of(array)) in (self._parent_table or self)._buffers

@@ -56,6 +56,12 @@ def size_of(array: Array) -> int:
     return sum(getattr(thing, "nbytes", 0) for thing in array["variant"].flat)
 
 
+def buffer_of(array: Array) -> Array:
+    """The array whose memory `array` views, or else itself. It is what the ledger counts."""
+    base = array.base
+    return base if type(base) is np.ndarray else array
+
+
 def compact(array: Array) -> Array:
     """`array`, fit to be stored: a copy if it views part of a buffer, all of which it would keep alive."""
     base = array.base

@@ -15,6 +15,7 @@ import numpy as np
 
 from tensorsession._codec import from_content, join_strings
 from tensorsession._dtypes import STRING, TO_WIRE, VARIANT, Array, DType, dtype_name
+from tensorsession_server.state.values import buffer_of
 from tensorsession_server.storage import boxed, fields
 from tensorsession_server.storage.record_file import Record, StoredRecord
 
@@ -23,12 +24,6 @@ Document: TypeAlias = dict[str, Any]
 _DTYPE_NAMES = {dtype: dtype_name(dtype) for dtype in TO_WIRE}
 _view = fields.row(fields.length, fields.length, fields.maybe(fields.many(fields.integer)))
 _strings_view = fields.row(fields.length, fields.length, fields.length)
-
-
-def _buffer_of(tensor: Array) -> Array:
-    """What the ledger counts for it."""
-    base = tensor.base
-    return base if type(base) is np.ndarray else tensor
 
 
 def _offset(tensor: Array, buffer: Array) -> int:
@@ -74,7 +69,7 @@ class DocumentWriter:
     def _content(self, tensor: Array) -> object:
         if tensor.dtype.names:
             return boxed.describe(tensor)
-        buffer = _buffer_of(tensor)
+        buffer = buffer_of(tensor)
         if tensor.dtype == STRING:
             if not (tensor.size and buffer.dtype == STRING and tensor.flags.c_contiguous and buffer.flags.c_contiguous):
                 buffer = tensor
