@@ -59,6 +59,11 @@ class Session:
         """Enough of the id to tell sessions apart in a log or a list, and too little to use one."""
         return self.id[-8:]
 
+    @property
+    def tensor_array_count(self) -> int:
+        """Those that are open. One that a graph op has closed stays in `tensor_arrays` until a call names it."""
+        return sum(not array.closed for array in self.tensor_arrays.values())
+
     def track(self, call: asyncio.Future[Any]) -> None:
         self.calls.add(call)
         call.add_done_callback(self._untrack)

@@ -10,11 +10,11 @@ from itertools import islice
 from typing import Any
 
 from tensorsession._dtypes import dtype_name
-from tensorsession._text import format_bytes
 from tensorsession.v1 import listing_pb2 as pb
 from tensorsession_server.rpc.call import Call
 from tensorsession_server.rpc.dispatch import handles
-from tensorsession_server.rpc.handlers.maps import describe_map
+from tensorsession_server.rpc.handlers.map_codec import describe_map
+from tensorsession_server.rpc.handlers.wait_causes import cause_of
 from tensorsession_server.sessions import census
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.tenant import Tenant
@@ -27,7 +27,6 @@ MAX_LIMIT = 1000
 _MAX_HANDLES_SEEN = 100_000
 # Six lists of this size fit in gRPC's default limit on a reply.
 _MAX_LIST_BYTES = 640 * 1024
-_TAKERS_NAMED = 3
 
 
 @handles(pb.ListResourcesRequest)
@@ -58,7 +57,7 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> pb.ListR
         memory_limit=tenant.account.tightest_limit,
         session_count=len(sessions),
         handle_count=sum(len(session.handles) for session in sessions),
-        tensor_array_count=sum(not array.closed for session in sessions for array in session.tensor_arrays.values()),
+        tensor_array_count=sum(session.tensor_array_count for session in sessions),
         map_count=len(maps),
         wait_count=len(waits),
         model_count=len(tenant.models),
@@ -95,7 +94,7 @@ def _session(session: Session, now: float) -> pb.ListedSession:
         label=session.label,
         held_bytes=session.account.held,
         handles=len(session.handles),
-        tensor_arrays=sum(not array.closed for array in session.tensor_arrays.values()),
+        tensor_arrays=session.tensor_array_count,
         graph_nodes=session.runner.node_count,
         calls=len(session.calls),
         taken_items=sum(len(take.items) for take in session.takes),
@@ -154,58 +153,18 @@ def _map(staging: StagingMap, place: census.Place, now: float) -> pb.ListedMap:
     return listed
 
 
+def _kind(buffer: object) -> str:
+    return "map" if isinstance(buffer, StagingMap) else "queue" if isinstance(buffer, Queue) else "staging area"
+
+
 def _wait(wait: census.Wait, takers: Counter[str], now: float) -> pb.ListedWait:
-    buffer = wait.place.buffer
-    if isinstance(buffer, StagingMap):
-        kind, cause = "map", (_why_no_room(buffer) if wait.producing else _why_no_item(buffer, wait))
-        if buffer.claimed and takers:
-            names = ", ".join(label for label, _ in takers.most_common(_TAKERS_NAMED))
-            others = " and others" if len(takers) > _TAKERS_NAMED else ""
-            cause += f"; session {names}{others} took {_items(len(buffer.claimed))} and has not committed"
-    else:
-        kind = "queue" if isinstance(buffer, Queue) else "staging area"
-        cause = f"it holds {_items(len(buffer.elements))}, " + ("and is full" if wait.producing else "which is too few")
     return pb.ListedWait(
         session=wait.waiter.session_id[-8:],
         producer=wait.producing,
-        kind=kind,
+        kind=_kind(wait.place.buffer),
         container=wait.place.container,
         name=wait.place.name,
         key=wait.key,
         age_seconds=_age(wait.waiter.since, now),
-        cause=cause,
+        cause=cause_of(wait, takers),
     )
-
-
-def _items(count: int) -> str:
-    return "1 item" if count == 1 else f"{count} items"
-
-
-def _why_no_room(staging: StagingMap) -> str:
-    count = len(staging.ready) + len(staging.claimed)
-    if staging.memory_limit and not (staging.capacity and count >= staging.capacity):
-        cause = f"the map has no room, at {format_bytes(staging.nbytes)} of {format_bytes(staging.memory_limit)}"
-    else:
-        cause = f"the map has no room, at {count} of {_items(staging.capacity or 0)}"
-    if staging.incomplete:
-        cause += f"; fields are missing from {_items(len(staging.incomplete))}"
-    return cause if staging.total_popped or staging.claimed else f"{cause}; nothing has ever been popped from it"
-
-
-def _why_no_item(staging: StagingMap, wait: census.Wait) -> str:
-    if wait.key in staging.ready:
-        return f"it waits for a newer version of item {wait.key}"
-    if wait.key in staging.incomplete:
-        return f"item {wait.key} lacks some of its fields"
-    if wait.key in staging.claimed:
-        return f"item {wait.key} is taken"
-    if not (staging.total_put or staging.incomplete):
-        return "nothing has ever been put in this map; check its name, and that a producer is running"
-    if wait.key is not None:
-        jammed = next(staging.waiting_producers(), None) is not None
-        return f"there is no item {wait.key}" + (", and it cannot come while other items fill the map" * jammed)
-    if len(staging.ready) >= wait.waiter.want.least:
-        return "an earlier consumer is waiting for a larger batch"
-    if staging.ready:
-        return f"it wants {wait.waiter.want.least} items, and the map has {len(staging.ready)}"
-    return f"fields are missing from {_items(len(staging.incomplete))}" if staging.incomplete else "the map is empty"

@@ -1,4 +1,4 @@
-"""Map items to and from their messages."""
+"""Maps and their items, to and from messages."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import staging_map_pb2 as pb
 from tensorsession_server.rpc.call import Call
-from tensorsession_server.state.containers import MAX_NAME_LENGTH
+from tensorsession_server.state.containers import DEFAULT_CONTAINER, MAX_NAME_LENGTH
 from tensorsession_server.state.ledger import TENSOR_OVERHEAD
 from tensorsession_server.state.map_items import Item, Layout
+from tensorsession_server.state.partition import Partition
+from tensorsession_server.state.staging_map import StagingMap
 
 
 @functools.lru_cache(maxsize=256)  # so that a million items share one layout
@@ -106,3 +108,26 @@ def _can_stack(items: list[Item]) -> bool:
         and len({(item.fields[position].dtype, item.fields[position].shape) for item in items}) == 1
         for position, tensor in first.fields.items()
     )
+
+
+def describe_map(staging: StagingMap, container: str, name: str, proto: pb.MapStats) -> None:
+    producers, consumers = staging.count_waiters()
+    described = pb.MapStats(
+        container=(container or DEFAULT_CONTAINER) if name else "",
+        shared_name=name,
+        capacity=staging.capacity,
+        memory_limit=staging.memory_limit,
+        ordered=bool(staging.ordered),
+        durable=bool(staging.durable),
+        partitioned=isinstance(staging, Partition),
+        closed=staging.closed,
+        size=len(staging.ready),
+        incomplete_size=len(staging.incomplete),
+        taken=len(staging.claimed),
+        held_bytes=staging.nbytes,
+        waiting_producers=producers,
+        waiting_consumers=consumers,
+        total_put=staging.total_put,
+        total_popped=staging.total_popped,
+    )
+    proto.CopyFrom(described)

@@ -11,13 +11,18 @@ from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
 from tensorsession.v1 import staging_map_pb2 as pb
 from tensorsession_server.rpc.call import Call, seconds
 from tensorsession_server.rpc.dispatch import handles
-from tensorsession_server.rpc.handlers.map_codec import decode_item, decode_stack, encode_item, encode_items
+from tensorsession_server.rpc.handlers.map_codec import (
+    decode_item,
+    decode_stack,
+    describe_map,
+    encode_item,
+    encode_items,
+)
 from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer, Takes
 from tensorsession_server.state.containers import DEFAULT_CONTAINER, Containers, check_names
 from tensorsession_server.state.map_items import Item
-from tensorsession_server.state.partition import Partition
 from tensorsession_server.state.shared_maps import find_maps, open_map, open_partition, require_whole_here
 from tensorsession_server.state.staging_map import StagingMap
 from tensorsession_server.state.waiting import calling_session
@@ -102,29 +107,6 @@ def _check_may_be_durable(call: Call, ref: pb.MapRef) -> None:
     if not ref.shared_name or _containers(call, ref) is not call.tenant.containers:
         raise InvalidArgument("a map that ends with its session cannot be durable; give it a shared_name")
     call.tenant.require_storage("a durable map")
-
-
-def describe_map(staging: StagingMap, container: str, name: str, proto: pb.MapStats) -> None:
-    producers, consumers = staging.count_waiters()
-    described = pb.MapStats(
-        container=(container or DEFAULT_CONTAINER) if name else "",
-        shared_name=name,
-        capacity=staging.capacity,
-        memory_limit=staging.memory_limit,
-        ordered=bool(staging.ordered),
-        durable=bool(staging.durable),
-        partitioned=isinstance(staging, Partition),
-        closed=staging.closed,
-        size=len(staging.ready),
-        incomplete_size=len(staging.incomplete),
-        taken=len(staging.claimed),
-        held_bytes=staging.nbytes,
-        waiting_producers=producers,
-        waiting_consumers=consumers,
-        total_put=staging.total_put,
-        total_popped=staging.total_popped,
-    )
-    proto.CopyFrom(described)
 
 
 def _hand_over(call: Call, staging: StagingMap, items: list[Item], request: Any, response: Any) -> None:

@@ -9,7 +9,7 @@ from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import session_pb2 as pb
 from tensorsession_server.rpc.call import Call, encode_handle, require_plain, seconds
 from tensorsession_server.rpc.dispatch import handles
-from tensorsession_server.rpc.handlers.maps import describe_map
+from tensorsession_server.rpc.handlers.map_codec import describe_map
 from tensorsession_server.rpc.handlers.runs import decode_feeds, run_graph
 from tensorsession_server.state.staging_map import StagingMap
 
@@ -90,7 +90,7 @@ def get_stats(call: Call, request: pb.GetStatsRequest, response: pb.GetStatsResp
         session = call.use_session(request.session_id)
         response.session.held_bytes = session.account.held
         response.session.handles = len(session.handles)
-        response.session.tensor_arrays = sum(not array.closed for array in session.tensor_arrays.values())
+        response.session.tensor_arrays = session.tensor_array_count
         response.session.graph_nodes = session.runner.node_count
     response.held_bytes = tenant.account.held
     response.kept_reply_bytes = tenant.replies.nbytes
