@@ -24,6 +24,12 @@ _SECONDS_BETWEEN_WARNINGS = 10
 _SHARD_TOKEN = "shard:"
 
 
+def bearer_token(authorization: str) -> str:
+    """Any other scheme gives "", which is refused as a wrong token."""
+    scheme, _, value = authorization.strip().partition(" ")
+    return value.strip() if scheme.lower() == "bearer" else ""
+
+
 def shard_token(secret: str, tenant: str) -> str:
     """With this, a shard acts for one tenant on the others. Only they know the secret."""
     name = tenant.encode().hex()
@@ -87,8 +93,7 @@ class Admission:
         if self._tenants or self.cluster_secret:
             for key, value in context.invocation_metadata() or ():
                 if key == "authorization":
-                    scheme, _, rest = str(value).strip().partition(" ")
-                    token = rest.strip() if scheme.lower() == "bearer" else ""
+                    token = bearer_token(str(value))
         if self._certificates:
             peer = context.auth_context()
             names = [*peer.get("x509_common_name", ()), *peer.get("x509_subject_alternative_name", ())]

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tensorsession._address import Address
 from tensorsession.errors import InvalidArgument, Unauthenticated
-from tensorsession_server.rpc.admission import Admission
+from tensorsession_server.rpc.admission import Admission, bearer_token
 from tensorsession_server.rpc.handlers.listing import listing_of
 from tensorsession_server.rpc.web import page
 from tensorsession_server.rpc.web.history import History
@@ -165,7 +165,7 @@ def _token(authorization: str | None) -> str | None:
     if scheme.lower() == "basic":
         with contextlib.suppress(ValueError):
             return base64.b64decode(value).decode().partition(":")[2].strip()
-    return value.strip() if scheme.lower() == "bearer" else ""
+    return bearer_token(authorization)
 
 
 def _certificate_name(connection: socket.socket) -> str | None:
