@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tensorsession_server.cli.options import TIME
+from tensorsession_server.cli.progress import progress
 from tensorsession_server.cli.remote import Remote, calls_server, report
 
 if TYPE_CHECKING:
     from tensorsession import Session
     from tensorsession._dtypes import Array
-
-_REDRAW_SECONDS = 0.1
 
 
 def _where(command: Callable[..., None]) -> Callable[..., None]:
@@ -76,14 +73,14 @@ def put(
     tensors = read_tensors(file)
     size = sum(tensor.nbytes for tensor in tensors.values())
     if map_name is not None:
-        with remote.connect() as session, _progress(session, "Sending", size):
+        with remote.connect() as session, progress(session, "Sending", size):
             staging = session.staging_map(shared_name=map_name, container=container)
             key = staging.put(key, _as_item(tensors), timeout=timeout, replace=replace)
         report(as_json, {"key": key, "bytes": size}, f"Put {format_bytes(size)} as item {key}")
         return
     session = remote.connect(session_id=session_id, close_on_exit=False)
     try:
-        with _progress(session, "Sending", size):
+        with progress(session, "Sending", size):
             handles = {name or file.stem: session.put(tensor) for name, tensor in tensors.items()}
     except BaseException:
         session.close()  # so that half of a file does not stay
@@ -138,7 +135,7 @@ def get(
         else:
             staging = session.staging_map(shared_name=map_name, container=container)
             stats = staging.stats()
-            with _progress(session, "Receiving", stats.held_bytes // max(1, stats.size + stats.taken)):
+            with progress(session, "Receiving", stats.held_bytes // max(1, stats.size + stats.taken)):
                 if key is None:
                     ((key, item),) = taken.enter_context(staging.take(timeout=timeout))
                 elif newer_than is not None:
@@ -173,7 +170,7 @@ def _get_handles(session: Session, given: tuple[str, ...]) -> dict[str, Array]:
     if len(handles) < len(given):
         raise click.UsageError("two of --handle have the same name")
     size = sum(math.prod(handle.shape) * handle.dtype.itemsize for handle in handles.values())
-    with _progress(session, "Receiving", size):
+    with progress(session, "Receiving", size):
         return {name: session.get(handle) for name, handle in handles.items()}
 
 
@@ -198,27 +195,3 @@ def _as_tensors(item: object) -> dict[str, Array]:
 
     _, names, values = flatten(item)
     return {name or f"arr_{number}": values[number] for number, name in enumerate(names)}
-
-
-@contextlib.contextmanager
-def _progress(session: Session, label: str, size: int) -> Iterator[None]:
-    """A bar on a terminal, which follows the bytes that the connection carries."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    connection, done, length = session._connection, threading.Event(), max(size, 1)
-    start = connection.moved_bytes
-    with click.progressbar(length=length, label=label, file=sys.stderr) as bar:
-
-        def follow() -> None:
-            while not done.wait(_REDRAW_SECONDS):
-                bar.update(max(0, min(connection.moved_bytes - start, length - 1) - bar.pos))
-
-        follower = threading.Thread(target=follow)
-        follower.start()
-        try:
-            yield
-        finally:
-            done.set()
-            follower.join()
-        bar.update(length - bar.pos)
