@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tensorsession._graph.value import _encode_attr, shape_attr
+from tensorsession._graph.attributes import encode_attr, shape_attr
 from tensorsession.v1.graph_pb2 import AttrValue, GraphDef, NodeDef
 
 _numbers = itertools.count()
@@ -19,7 +19,7 @@ def node(name, op, *inputs, **attrs):
         if isinstance(value, AttrValue):
             definition.attr[key].CopyFrom(value)
         else:
-            _encode_attr(key, value, definition.attr[key])
+            encode_attr(key, value, definition.attr[key])
     return definition
 
 

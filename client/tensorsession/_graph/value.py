@@ -7,17 +7,16 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tensorsession._arguments import integer
 from tensorsession._arrays import as_array, is_python_value
-from tensorsession._codec import encode_shape, encode_tensor
-from tensorsession._dtypes import TO_WIRE, Array, DType, as_dtype, dtype_name, kind_of
+from tensorsession._dtypes import DType, as_dtype, dtype_name, kind_of
+from tensorsession._graph.attributes import encode_attr, shape_attr
 from tensorsession.errors import InvalidArgument
-from tensorsession.v1.graph_pb2 import AttrValue, NodeDef
-from tensorsession.v1.tensor_pb2 import TensorShapeProto
+from tensorsession.v1.graph_pb2 import NodeDef
 
 # A larger array in an expression is fed with each run, so that new data adds no node.
 _MAX_CONSTANT_ELEMENTS = 64
@@ -46,7 +45,7 @@ class Node:
             raise InvalidArgument(f"name {name!r} must start with a letter or digit, then have only those and _ . - /")
         definition = NodeDef(op=op)
         for key, value in (attrs or {}).items():
-            _encode_attr(key, value, definition.attr[key])
+            encode_attr(key, value, definition.attr[key])
         self.op = op
         self.template = definition.SerializeToString(deterministic=True)
         self.inputs = tuple(inputs)
@@ -157,15 +156,6 @@ def placeholder(dtype: object, shape: Iterable[int | None] | None = None, *, nam
     element = as_dtype(dtype)
     node = Node("Placeholder", (), {"dtype": element, "shape": shape_attr(shape)}, name=name, distinct=name is None)
     return Value(node, element)
-
-
-def shape_attr(shape: Iterable[int | None] | None) -> TensorShapeProto:
-    proto = TensorShapeProto()
-    if shape is not None:
-        sizes = shape if isinstance(shape, Iterable) else (shape,)
-        shape = [None if size is None else integer(size, "each size of a shape", -1) for size in sizes]
-    encode_shape(shape, proto)
-    return proto
 
 
 def hidden_feed(source: object, dtype: DType) -> Value:
@@ -287,33 +277,3 @@ def _strided_slice(value: Value, index: tuple[object, ...]) -> Value:
             raise InvalidArgument("an index is an integer, a slice, None or ...; for an array, use ts.ops.gather")
     columns = [indices([bound[column] for bound in bounds]) for column in range(3)]
     return apply("StridedSlice", (value, *columns), value.dtype, **masks)
-
-
-def _attr_kind(key: str, value: object) -> tuple[Literal["b", "i", "f", "s", "type", "shape"], Any]:
-    if isinstance(value, bool | np.bool_):
-        return "b", bool(value)
-    if isinstance(value, int | np.integer):
-        return "i", integer(value, key)
-    if isinstance(value, float | np.floating):
-        return "f", float(value)
-    if isinstance(value, str | bytes):
-        return "s", value.encode() if isinstance(value, str) else value
-    if isinstance(value, np.dtype | type):
-        return "type", TO_WIRE[as_dtype(value)]
-    if isinstance(value, TensorShapeProto):
-        return "shape", value
-    raise InvalidArgument(f"attribute {key} cannot be a {type(value).__name__}")
-
-
-def _encode_attr(key: str, value: object, proto: AttrValue) -> None:
-    if isinstance(value, np.ndarray):
-        array: Array = as_array(value)
-        encode_tensor(array, proto.tensor)
-    elif isinstance(value, list | tuple):
-        proto.list.SetInParent()
-        for item in value:
-            kind, encoded = _attr_kind(key, item)
-            getattr(proto.list, kind).append(encoded)
-    else:
-        kind, encoded = _attr_kind(key, value)
-        proto.MergeFrom(AttrValue(**{kind: encoded}))

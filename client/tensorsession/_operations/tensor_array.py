@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from tensorsession._arguments import INT32_MAX, int32s, integer, text
 from tensorsession._dtypes import RESOURCE, TO_WIRE, Array, DType, as_dtype, dtype_name
-from tensorsession._graph.value import Value, hidden_feed, shape_attr
+from tensorsession._graph.attributes import shape_attr
+from tensorsession._graph.value import Value, hidden_feed
 from tensorsession._operations.client import Attached, Client
 from tensorsession._operations.drivers import Op
 from tensorsession._operations.keeper import Keeper
