@@ -6,8 +6,7 @@ import pytest
 import tensorsession as ts
 from support.control_flow import calling, const, function, library_graph, placeholder
 from support.graphs import graph, node
-from tensorsession.v1 import graph_pb2
-from tensorsession_server.engine.support import REFUSED_OPS, supported_ops, unsupported_ops
+from tensorsession_server.engine.support import REFUSED_OPS, supported_ops
 
 
 @pytest.mark.parametrize(
@@ -74,10 +73,6 @@ def test_missing_ops_are_listed_together_before_any_node_runs(session):
     with pytest.raises(ts.errors.Unimplemented, match=r"Frobnicate \(node 'call/deep'\), ReadFile .*server's files"):
         session.run(["call"])
     assert not session.run(["is_set"]).outputs[0]
-    assert list(unsupported_ops(graph_pb2.GraphDef.FromString(library_graph([inner], *nodes)))) == [
-        "Frobnicate",
-        "ReadFile",
-    ]
 
 
 def test_no_refused_op_has_a_kernel():

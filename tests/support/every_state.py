@@ -11,6 +11,7 @@ import pytest
 import tensorsession as ts
 from support.graphs import const, graph, node, shape
 from tensorsession._codec import decode_tensor
+from tensorsession._dtypes import VARIANT
 from tensorsession.v1 import graph_pb2, session_pb2, staging_map_pb2, tensor_array_pb2, tensor_pb2
 from tensorsession.v1.call_pb2 import CallId
 
@@ -79,9 +80,7 @@ def _graph():
             node("variant", "VarHandleOp", shared_name="variant"),
             node("variant/set", "AssignVariableOp", "variant", "optional"),
             node("variant/read", "ReadVariableOp", "variant"),
-            node(
-                "variant/list", "OptionalGetValue", "variant/read", output_types=[_variant()], output_shapes=[shape(())]
-            ),
+            node("variant/list", "OptionalGetValue", "variant/read", output_types=[VARIANT], output_shapes=[shape(())]),
             node("variant/get", "TensorListGetItem", "variant/list", "zero", "pair_shape", element_dtype=FLOAT),
             node("pointer", "VarHandleOp", shared_name="pointer"),
             node("pointer/set", "AssignVariableOp", "pointer", "resource"),
@@ -96,10 +95,6 @@ def _graph():
     twice.node_def.append(node("sum", "AddV2", "a", "a"))
     twice.ret["b"] = "sum:z:0"
     return definition
-
-
-def _variant():
-    return np.dtype([("variant", object)])
 
 
 def _fetch(session, name):

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 
 from tensorsession._text import quote
 from tensorsession.errors import Unimplemented
-from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.nodes import KINDS
 from tensorsession_server.kernels.registry import kernels
 
@@ -47,13 +46,6 @@ def supported_ops() -> list[str]:
 
 def is_supported(op: str, functions: Collection[str]) -> bool:
     return op in kernels() or op in KINDS or op in functions
-
-
-def unsupported_ops(graph: graph_pb2.GraphDef) -> dict[str, str]:
-    """Each op of the graph, or of its functions, that a run could not use, and why."""
-    functions = {function.signature.name for function in graph.library.function}
-    ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
-    return {op: REFUSED_OPS.get(op, MISSING) for op in sorted(ops) if not is_supported(op, functions)}
 
 
 def unimplemented(nodes_by_op: Mapping[str, str]) -> Unimplemented:
