@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 GIB = 1024**3
+# Planning and running recurse by function, so Python's stack bounds the depth, whatever --max-nesting says.
+DEEPEST_NESTING = 100
 
 
 def machine_memory() -> int:
@@ -46,7 +48,9 @@ class Limits:
     max_graph_nodes: int = _limit(1_000_000, "count", "Nodes in a session's graph, its functions included.")
     max_graph_size: int = _limit(2 * GIB, "bytes", "Size of a session's graph, its constants included.")
     max_rank: int = _limit(64, "count", "Dimensions of a tensor that a client sends; 64 at most.")
-    max_nesting: int = _limit(64, "count", "Depth of function calls and loops within each other.")
+    max_nesting: int = _limit(
+        64, "count", f"Depth of function calls and loops within each other; {DEEPEST_NESTING} at most."
+    )
     max_message_size: int = _limit(GIB, "bytes", "One message. Tensors that the stream sends in chunks do not count.")
     max_run_time: float = _limit(0, "seconds", "Time for one run, waiting included. 0: no limit.")
     max_kept_replies: int = _limit(GIB // 4, "bytes", "Replies of one tenant that are kept for retries.")

@@ -210,6 +210,16 @@ def test_calls_may_nest_up_to_the_limit(session, trace):
     assert [session.run(["y"], {"x": np.float32(x)}, trace=trace).outputs[0] for x in range(4)] == [0, -1, -2, -3]
 
 
+def test_past_the_deepest_nesting_the_error_does_not_advise_a_higher_limit(start_server):
+    functions = [*(forwarding(f"f{depth}", f"f{depth + 1}") for depth in range(100)), function("f100", ["x"], ["x"])]
+    with ts.connect(start_server("--max-nesting", 500).target) as session:
+        session.extend(library_graph(functions, const("x", 1), node("over", "f0", "x"), node("at", "f1", "x")))
+
+        with pytest.raises(ts.errors.ResourceExhausted, match=r"over 100 deep.*can allow no more"):
+            session.run(["over"])
+        assert session.run(["at"]).outputs == [1]
+
+
 def test_calls_that_double_at_each_level_meet_their_deadline(session):
     functions = [forwarding(f"f{depth}", f"f{depth + 1}", calls=2) for depth in range(50)]
     session.extend(library_graph([*functions, function("f50", ["x"], ["x"])], const("x", 1), node("y", "f0", "x")))

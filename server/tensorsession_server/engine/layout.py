@@ -12,11 +12,13 @@ from tensorsession_server.engine.graph import check_port
 from tensorsession_server.engine.nodes import PLACEHOLDERS, Kind, Node, Output, in_order, malformed
 from tensorsession_server.engine.operations import Operation, Routing
 from tensorsession_server.engine.program import Frame, Program, Step
+from tensorsession_server.limits import DEEPEST_NESTING
 
 
 def too_deep(limit: int) -> ResourceExhausted:
+    way_out = "or raise --max-nesting" if limit < DEEPEST_NESTING else "as --max-nesting can allow no more"
     return ResourceExhausted(
-        f"functions and loops are nested over {limit} deep; flatten them, or raise --max-nesting", "NESTING_LIMIT"
+        f"functions and loops are nested over {limit} deep; flatten them, {way_out}", "NESTING_LIMIT"
     )
 
 

@@ -19,12 +19,10 @@ from tensorsession_server.engine.nodes import KERNEL_ERRORS, KINDS, Kind, Node, 
 from tensorsession_server.engine.operations import KernelCall, Operation, Routing
 from tensorsession_server.engine.program import Function, Program
 from tensorsession_server.engine.support import is_supported, unimplemented
-from tensorsession_server.limits import Limits
+from tensorsession_server.limits import DEEPEST_NESTING, Limits
 
 # What Python spends on a node of a function, each time that the function is bound.
 _BODY_NODE_BYTES = 2000
-# Planning and running recurse by function, so Python's stack bounds the depth, whatever the flag says.
-_MAX_DEPTH = 100
 # Planning holds up the event loop, so a few functions that each call the next twice must not unfold without end.
 _EXPANSION_FACTOR = 10
 _EXPANSION_ALLOWANCE = 20_000
@@ -48,7 +46,7 @@ class Planner:
 
     def __init__(self, graph: Graph, limits: Limits) -> None:
         self._graph = graph
-        self._max_depth = min(limits.max_nesting, _MAX_DEPTH)
+        self._max_depth = min(limits.max_nesting, DEEPEST_NESTING)
         self._operations: dict[_Key, Operation] = {}
         # Those that keep no state by node name, and so can serve every call site.
         self._shared_functions: dict[tuple[bytes, tuple[int, ...] | None], Function] = {}
