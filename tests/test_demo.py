@@ -56,7 +56,10 @@ def test_a_bad_file_gets_one_clear_line(tmp_path, content, cause):
         path.write_bytes(content)
     elif content:
         np.savez(path, **content)
-    assert_one_line(run_cli("demo", path), cause)
+    done = run_cli("demo", path)
+
+    assert_one_line(done, cause)
+    assert done.returncode == 2
 
 
 def test_a_port_in_use_gets_one_clear_line():

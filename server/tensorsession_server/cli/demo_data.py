@@ -32,7 +32,7 @@ def load_data(path: Path | None) -> DataSet:
     examples, labels = _digits() if path is None else _read_npz(path)
     classes, labels = np.unique(labels, return_inverse=True)
     if not 2 <= len(classes) <= _MAX_CLASSES:
-        raise click.ClickException(f"{path} has {len(classes)} different labels; it needs 2 to {_MAX_CLASSES} classes")
+        raise click.UsageError(f"{path} has {len(classes)} different labels; it needs 2 to {_MAX_CLASSES} classes")
     order = np.random.default_rng(0).permutation(len(labels))
     test, train = np.split(order, [len(order) // 5])
     examples = examples.reshape(len(examples), -1).astype(np.float64)
@@ -57,24 +57,24 @@ def _digits() -> tuple[Array, Array]:
 def _read_npz(path: Path) -> tuple[Array, Array]:
     try:
         if not zipfile.is_zipfile(path):
-            raise click.ClickException(f"{path} is not an .npz file; write one with numpy.savez(path, x=..., y=...)")
+            raise click.UsageError(f"{path} is not an .npz file; write one with numpy.savez(path, x=..., y=...)")
         with np.load(path, allow_pickle=False) as archive:
             names = {name.lower(): name for name in archive.files}
             found = [
                 next((names[name] for name in known if name in names), None) for known in (_EXAMPLE_NAMES, _LABEL_NAMES)
             ]
             if None in found:
-                raise click.ClickException(f"{path} needs arrays named x and y, but has {archive.files}")
+                raise click.UsageError(f"{path} needs arrays named x and y, but has {archive.files}")
             examples, labels = (np.asarray(archive[name]) for name in found)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise click.ClickException(f"cannot read {path}: {error}") from None
+        raise click.UsageError(f"cannot read {path}: {error}") from None
     if labels.ndim == 2 and labels.size:  # a column, or one-hot rows
         labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(axis=1)
     if labels.ndim != 1 or examples.shape[:1] != labels.shape or len(labels) < _MIN_EXAMPLES or not examples.size:
-        raise click.ClickException(
+        raise click.UsageError(
             f"{path} needs {_MIN_EXAMPLES} or more examples and one label for each, but x has shape {examples.shape} "
             f"and y {labels.shape}"
         )
     if examples.dtype.kind not in "biuf" or not np.isfinite(examples).all():
-        raise click.ClickException(f"x in {path} must hold real numbers, with no NaN or infinity")
+        raise click.UsageError(f"x in {path} must hold real numbers, with no NaN or infinity")
     return examples, labels
