@@ -7,6 +7,7 @@ import contextlib
 import os
 import random
 import socket
+import threading
 
 import grpc
 import hypothesis
@@ -18,12 +19,15 @@ from support import control_flow
 from support.graphs import const, graph, node, shape
 from support.raw import PATIENCE, Raw, RawLane, RawStream, ints, item, tensor
 from support.servers import RunningServer
+from support.shards import RunningShards
 from tensorsession import errors
 from tensorsession._codec import varint
 from tensorsession._wire import express, lane, memory
 from tensorsession._wire.methods import METHODS_BY_FIELD, SERVICE
+from tensorsession.v1.cluster_pb2 import MapOpRequest
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession.v1.session_pb2 import PutTensorRequest, RunRequest
+from tensorsession.v1.staging_map_pb2 import MapRef
 from tensorsession.v1.stream_pb2 import StreamRequest
 
 ROUNDS = 8 * hypothesis.settings().max_examples
@@ -237,6 +241,36 @@ def test_stream_messages(raw, rng):
         session_id, requests = valid_requests(raw, rng)
         kinds |= {reply.WhichOneof("body") for reply in converse(raw, list(stream_mutants(rng, requests, 25)))}
         end_session(raw, session_id)
+    assert len(kinds) > len(METHODS_BY_FIELD) // 2
+
+
+def test_calls_that_a_shard_passes_on(rng):
+    cluster, kinds = RunningShards(2, "--max-memory", "32MiB", "--max-run-time", "200ms"), set()
+    with contextlib.ExitStack() as stack:
+        stack.callback(cluster.stop)
+        home, other = (stack.enter_context(Raw(each.target)) for each in cluster.servers)
+        for number in range(ROUNDS // 16):
+            session_id, requests = valid_requests(home, rng)
+            requests["map_op"].MergeFrom(MapOpRequest(action="Unstage", dtypes=["DT_UINT8"] * 2))
+            ref = {"shared_name": f"map{number}", "partitioned": number % 2 == 0, "session_id": session_id}
+            home.MapPutMany(map=ref, items=[item(rng.choice(TENSORS), key=key) for key in range(8)])
+            for request in requests.values():
+                if hasattr(request, "map"):
+                    request.map.MergeFrom(MapRef(**ref))
+            with RawStream(rng.choice([home, other])) as stream:
+                for call, name in enumerate(rng.sample(sorted(requests), 20), start=1):
+                    with contextlib.suppress(DecodeError):
+                        body = requests[name].FromString(mutant(rng, requests[name]))
+                        stream.send(id=call, **{name: body})
+                        cancelling = threading.Timer(0.05, stream.send, kwargs={"id": call, "cancel": True})
+                        cancelling.start()
+                        while (reply := stream.receive()).id != call or reply.WhichOneof("body") == "chunk":
+                            pass
+                        cancelling.cancel()
+                        assert reply.error.code not in FAULTS, (reply, body)
+                        kinds.add(reply.WhichOneof("body"))
+            end_session(home, session_id)
+            home.MapDelete(map={"shared_name": ref["shared_name"]})
     assert len(kinds) > len(METHODS_BY_FIELD) // 2
 
 

@@ -6,7 +6,6 @@ import importlib.util
 import logging
 import os
 import socket
-import sys
 import threading
 
 from tensorsession._address import Address
@@ -39,7 +38,7 @@ def connect(address: str) -> None:
             raise Unavailable(f"no Ray answers at {address}: {error.strerror or error}; {advice}") from None
 
     def give_up() -> None:  # Ray would try for many minutes, and cannot be interrupted
-        print(f"Error: what listens at {address} is no Ray, or has no node on this machine; {advice}", file=sys.stderr)
+        os.write(stderr, f"Error: {address} is no Ray, or has no node on this machine; {advice}\n".encode())
         os._exit(1)
 
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -48,6 +47,9 @@ def connect(address: str) -> None:
     from tensorsession_server.cluster.actor import NAMESPACE
 
     watchdog = threading.Timer(_CONNECT_SECONDS, give_up)
+    stderr = os.dup(2)
+    with open(os.devnull, "w") as nowhere:  # Ray's core writes a line for each attempt
+        os.dup2(nowhere.fileno(), 2)
     watchdog.start()
     try:
         ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.CRITICAL)
@@ -56,3 +58,5 @@ def connect(address: str) -> None:
         raise Unavailable(f"cannot use the Ray at {address}: {cause}; {advice}") from None
     finally:
         watchdog.cancel()
+        os.dup2(stderr, 2)
+        os.close(stderr)
