@@ -1,7 +1,7 @@
 """Any shard serves any client."""
 
 import asyncio
-import contextlib
+import os
 import pickle
 import signal
 import subprocess
@@ -15,7 +15,7 @@ import tensorsession.aio
 from support.graphs import const, graph, node
 from support.raw import Raw, RawStream, ints, item, status_of, tensor
 from support.servers import run_cli
-from support.shards import name_on
+from support.shards import keys_on, name_on
 
 
 def test_a_map_is_on_one_shard_and_is_found_from_each(shards, transport):
@@ -171,17 +171,23 @@ def test_graph_ops_reach_a_map_on_other_shards(session, partitioned, wait_until)
 
 
 @pytest.mark.parametrize("partitioned", [False, True])
-def test_a_run_that_times_out_as_it_unstages_from_another_shard_loses_nothing(session, partitioned):
-    staging = session.staging_map(shared_name=name_on(1), partitioned=partitioned)
-    staging.put_many([(key, np.float32(key)) for key in range(40)])
-    unstage = node("any", "MapUnstageNoKey", "first", dtypes=[np.dtype("f4")], shared_name=name_on(1))
-    session.extend(graph(const("first", [0], np.int32), unstage))
-    keys = []
-    for attempt in range(80):
-        with contextlib.suppress(ts.errors.DeadlineExceeded):
-            keys.append(int(session.run(["any:0"], timeout=attempt * 5e-5).outputs[0]))
-    staging.close()
-    assert sorted(keys + [key for key, _ in staging]) == list(range(40))
+def test_a_run_that_times_out_while_another_shard_answers_its_unstage_loses_nothing(shards, session, partitioned):
+    staging, (key,) = session.staging_map(shared_name=name_on(1), partitioned=partitioned), keys_on(1, 1)
+    staging.put(key, np.float32(7))
+    named = {"dtypes": [np.dtype("f4")], "shared_name": name_on(1)}
+    inputs = const("key", key, np.int64), const("first", [0], np.int32)
+    session.extend(graph(*inputs, *(node(op, f"Map{op}", "key", "first", **named) for op in ("Peek", "Unstage"))))
+    assert session.run(["Peek"]).outputs == [7]  # so that the shards are connected
+    owner = shards.servers[1].process
+    owner.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(owner.pid, os.WUNTRACED)
+        with pytest.raises(ts.errors.DeadlineExceeded):
+            session.run(["Unstage"], timeout=0.1)
+    finally:
+        owner.send_signal(signal.SIGCONT)
+    assert session.run(["Unstage"], timeout=30).outputs == [7]
+    assert (staging.stats().total_popped, staging.stats().taken) == (1, 0)
 
 
 def test_the_end_of_a_session_ends_its_calls_on_other_shards(shards, transport, wait_until):

@@ -48,7 +48,7 @@ def _as_array(value: Any) -> Array:
 
 
 @types.coroutine
-def _heeding_cancellation(kernel: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
+def _heeding_cancellation(run: Run, kernel: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
     """Awaits a kernel. One that is served and cancelled in the same moment may return, but the run must still end."""
     cancelled = False
     try:
@@ -60,6 +60,7 @@ def _heeding_cancellation(kernel: Coroutine[Any, Any, Any]) -> Generator[Any, No
                 cancelled = cancelled or isinstance(error, asyncio.CancelledError)
                 awaited = kernel.throw(error)
             else:
+                run.begin_turn()  # or it would pause at once, where a deadline would lose what it has waited for
                 awaited = kernel.send(None)
             if cancelled and awaited is not None:
                 awaited.cancel()
@@ -241,7 +242,7 @@ class KernelCall(Operation):
         lent = run.lend(arrays)
         returned = self.function(run.context, *inputs)
         if self.contract.is_async:
-            returned = await _heeding_cancellation(returned)
+            returned = await _heeding_cancellation(run, returned)
         for array in lent:
             run.intermediates.charge(array, (), force=True)
         return self._outputs(run, returned, arrays)

@@ -46,6 +46,9 @@ class Run:
         """Gives other calls their turn. This is also where a deadline or a cancellation reaches a busy run."""
         self.settle()
         await asyncio.sleep(0)
+        self.begin_turn()
+
+    def begin_turn(self) -> None:
         self.turn_ends = perf_counter() + _TURN_SECONDS
 
     def close(self) -> None:
