@@ -118,6 +118,14 @@ def _work_with_faults(site, crew, puts, once):
     print(f"seed {SEED}: {dict(inflicted)}")
 
 
+def _whole_stats(session):
+    """Once each shard has found the others again, and has heard that the last worker is gone."""
+    give_up = time.monotonic() + 60
+    while ((stats := session.stats()).missing_shards or stats.waiters) and time.monotonic() < give_up:
+        time.sleep(0.05)
+    return stats
+
+
 def run_with_faults(site, folder, puts=PUTS, once=(), **settings):
     """The history, then the stats once the map has been drained, and again after a last crash."""
     settings = MAP | settings
@@ -129,11 +137,11 @@ def run_with_faults(site, folder, puts=PUTS, once=(), **settings):
         with ts.connect(site.target, timeout=None, reconnect_timeout=None) as session:
             session.staging_map(**settings).close()
             assert [process.wait(60) for _, process in crew.workers] == [0] * len(crew.workers)
-            drained = session.stats()
+            drained = _whole_stats(session)
         site.crash_all()
         with ts.connect(site.target, timeout=None, reconnect_timeout=None) as session:
             staging = session.staging_map(**settings)
-            totals, recovered = staging.stats(), session.stats()
+            totals, recovered = staging.stats(), _whole_stats(session)
             staging.delete()
     finally:
         crew.dismiss()

@@ -17,13 +17,13 @@ T = TypeVar("T")
 class Carrier:
     """A call that changes another shard may succeed just as it is cancelled here. Then its result stands.
 
-    `in_doubt` is told if the operation is cancelled while it runs on several shards at once. `only_takes` says that
-    its calls change nothing but by takes, which it gives back when it is closed.
+    `on_fan_out` is told when the operation runs on several shards at once, after which a cancellation may leave it
+    half done. `only_takes` says that it changes nothing but by takes, which it gives back when it is closed.
     """
 
-    def __init__(self, in_doubt: Callable[[], None] = lambda: None, *, only_takes: bool = False) -> None:
+    def __init__(self, on_fan_out: Callable[[], None] = lambda: None, *, only_takes: bool = False) -> None:
         self.cancelled = False
-        self._in_doubt = in_doubt
+        self._on_fan_out = on_fan_out
         self._only_takes = only_takes
         self._committing = False
 
@@ -68,13 +68,10 @@ class Carrier:
     async def _wait(self, future: Future[Any]) -> Any:
         outcome, settle = _mailbox()
         future.add_done_callback(lambda done: settle(done.exception() or done.result()))
-        try:
-            if self.cancelled:
-                raise asyncio.CancelledError
-            return await asyncio.shield(outcome)
-        except asyncio.CancelledError:
-            self._in_doubt()
-            raise
+        self._on_fan_out()
+        if self.cancelled:
+            raise asyncio.CancelledError
+        return await asyncio.shield(outcome)
 
 
 def _mailbox() -> tuple[asyncio.Future[Any], Callable[[Any], None]]:

@@ -93,15 +93,17 @@ class _Routed:
         payloads = _with_own_tensors(call, request)
         with _passing_on(call, request, payloads) as timeout:
 
-            def in_doubt() -> None:
+            def on_fan_out() -> None:
                 call.atomic = hasattr(request, "max_reply_bytes")  # a consumer only watches in parallel
 
-            answer = await peers.carry(peers.router.call(request, payloads, timeout), in_doubt)
+            answer = await peers.carry(peers.router.call(request, payloads, timeout), on_fan_out)
         _relay(call, answer, response)
         if taking and lender is not None:
             name, response.take_id = response.take_id, taking.name
             taken = _TakenElsewhere(name, lambda: takes.abandon(peers.shards, name))
             lender.add(taking.name, taken, range(takes.count_items(response)), taking.peer, taking.hold)
+            if call.session is not None and call.session.closed:  # just as the items came
+                lender.give_back_all()
 
 
 class _Taking:
@@ -109,6 +111,7 @@ class _Taking:
 
     def __init__(self, call: Call, request: pb.MapTakeRequest) -> None:
         self.hold, self.peer = seconds(request, "give_back_after"), taker(call, request)
+        request.ClearField("stream_lease")  # it would be on this shard's stream, which has other clients' takes too
         self.name = request.take_id or secrets.token_hex(16)
         call.repeatable = self.peer is not None  # a retry means that the connection broke, and gave the items back
 

@@ -123,8 +123,8 @@ class Peers:
         directory = self._member.directory
         return ClusterInfo(id=directory.id, shard=self.index, addresses=directory.addresses)
 
-    async def carry(self, operation: Op[T], in_doubt: Callable[[], None] = lambda: None) -> T:
-        return await self._carry(operation, Carrier(in_doubt))
+    async def carry(self, operation: Op[T], on_fan_out: Callable[[], None] = lambda: None) -> T:
+        return await self._carry(operation, Carrier(on_fan_out))
 
     async def _carry(self, operation: Op[T], carrier: Carrier) -> T:
         try:
