@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import FieldDescriptor
 
 from tensorsession._cluster.placement import shard_of_key
-from tensorsession._codec import Payloads, decode_tensor, encode_tensor
+from tensorsession._codec import Payloads, decode_tensor, encode_tensor, stack_length
 from tensorsession._dtypes import Array
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import staging_map_pb2 as pb
@@ -28,7 +28,7 @@ def has_handles(request: Any) -> bool:
     return any(field.tensor.handle for item in items for field in item.fields)
 
 
-def add_up(total: Any, parts: Iterable[Any]) -> Any:
+def add_up(total: Any, parts: Iterable[Any]) -> None:
     """Adds counts, joins lists and takes any flag that is set. Of all else it keeps the first."""
     for part in parts:
         for field, value in part.ListFields():
@@ -36,13 +36,11 @@ def add_up(total: Any, parts: Iterable[Any]) -> Any:
             if hasattr(mine, "extend"):
                 mine.extend(value)
             elif field.message_type is not None:
-                if not total.HasField(name):
-                    mine.CopyFrom(value)
+                add_up(mine, [value])
             elif field.type in (FieldDescriptor.TYPE_UINT64, FieldDescriptor.TYPE_INT64) and _adds(total, name):
                 setattr(total, name, min(mine + value, 2**63 - 1))
             else:
                 setattr(total, name, mine or value)
-    return total
 
 
 def _adds(message: Any, name: str) -> bool:
@@ -83,11 +81,8 @@ def split_batch(request: pb.MapPutManyRequest, payloads: Sequence[Array], count:
         return shares
     stack, keys = request.stack, request.stack.keys[:]
     tensors = [decode_tensor(field.tensor, payloads) for field in stack.fields]
-    length = len(keys) or (len(tensors[0]) if tensors and tensors[0].ndim else 0)
-    if not (length and tensors) or any(tensor.shape[:1] != (length,) for tensor in tensors):
-        raise InvalidArgument("each field of a stack needs a first axis with one row for each item, and for each key")
     rows_by_shard: defaultdict[int, list[int]] = defaultdict(list)
-    for row in range(length):
+    for row in range(stack_length(keys, tensors)):
         rows_by_shard[shard_of_key(keys[row], count) if keys else spare].append(row)
     for shard, rows in rows_by_shard.items():
         share = shares[shard]

@@ -107,11 +107,8 @@ class Partitions:
         """The owner comes last: until a delete has reached it, the map is still known to be partitioned."""
         others = {shard: self.send(shard, request) for shard in range(self.shards.count) if shard != self.owner}
         answers = all_answered((yield from self.shards.together(others)))
-        total, parts = (yield from self.send(self.owner, request)).message, [answer.message for answer in answers]
-        if isinstance(total, pb.MapStatsResponse):
-            add_up(total.stats, [part.stats for part in parts])
-        else:
-            add_up(total, parts)
+        total = (yield from self.send(self.owner, request)).message
+        add_up(total, [answer.message for answer in answers])
         return Answer(total, ())
 
     def put_many(self, request: pb.MapPutManyRequest, payloads: Sequence[Array]) -> Op[Answer]:

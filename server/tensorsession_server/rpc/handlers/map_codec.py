@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorsession._codec import PAYLOAD_BYTES
+from tensorsession._codec import PAYLOAD_BYTES, stack_length
 from tensorsession._text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import staging_map_pb2 as pb
@@ -63,9 +63,7 @@ def decode_item(call: Call, proto: pb.MapItem, all_fields: Sequence[str] = ()) -
 def decode_stack(call: Call, proto: pb.MapItemStack) -> list[Item]:
     layout = layout_of(proto.form, tuple([field.name for field in proto.fields]))
     stacks = [call.decode(field.tensor, f"field {quote(field.name)} of the stack") for field in proto.fields]
-    count = len(proto.keys) or (len(stacks[0]) if stacks[0].ndim else 0)
-    if not count or any(stack.shape[:1] != (count,) for stack in stacks):
-        raise InvalidArgument("each field of a stack needs a first axis with one row for each item, and for each key")
+    count = stack_length(proto.keys, stacks)
     call.tenant.account.require(sum(stack.nbytes + count * TENSOR_OVERHEAD for stack in stacks))
     keys: Sequence[int | None] = proto.keys[:] or [None] * count
     size = None if any(stack.dtype.hasobject for stack in stacks) else sum(stack.nbytes for stack in stacks) // count
