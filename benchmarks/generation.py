@@ -28,7 +28,7 @@ from generate import empty_cache, generate, output_for, step_inputs
 
 MIB = 2**20
 TURNS, STEPS = 4, 8
-HANDLES, LANE, SENT, LOCAL = "handles, TCP", "handles, local lane", "cache sent both ways, TCP", "in process"
+HANDLES, LANE, SENT, LOCAL = "handles, TCP", "handles, local socket", "cache sent both ways, TCP", "in process"
 
 
 @contextmanager

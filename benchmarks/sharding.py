@@ -19,7 +19,7 @@ import psutil
 
 import tensorsession as ts
 from isolation import enter_own_network
-from tensorsession._cluster.placement import shard_of_key, shard_of_map
+from tensorsession._protocol.placement import shard_of_key, shard_of_map
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.ray_nodes import ENVIRONMENT, HEAD, Nodes, cluster

@@ -30,13 +30,14 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /
 # hadolint ignore=DL3064
 ENV PATH=/opt/tensorsession/bin:$PATH \
     TENSORSESSION_LISTEN=0.0.0.0:8470 \
+    TENSORSESSION_DIRECT_LISTEN=8480 \
     TENSORSESSION_STATE_DIR=/data/state \
     TENSORSESSION_TOKEN_FILE=/data/token \
     TENSORSESSION_CREATE_TOKEN_FILE=1
 # A number, so that Kubernetes can check runAsNonRoot.
 USER 10001:10001
 VOLUME /data
-EXPOSE 8470
+EXPOSE 8470 8480
 HEALTHCHECK --interval=15s --timeout=10s --start-period=2m CMD ["tensorsession", "health"]
 # No shell in between, so that SIGTERM reaches the server, which drains and saves its state.
 ENTRYPOINT ["tensorsession"]

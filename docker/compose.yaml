@@ -11,6 +11,8 @@ services:
     ports:
       # This host alone. Set up TLS before you publish it more widely, or the token travels in the clear.
       - 127.0.0.1:8470:8470
+      # The direct port. Its number must be the same inside and out.
+      - 127.0.0.1:8480:8480
     volumes:
       - data:/data
     read_only: true
@@ -27,7 +29,7 @@ services:
     profiles: [sidecar]
     image: tensorsession
     pull_policy: never
-    # Sharing the server's network is all that the local lane needs.
+    # Sharing the server's network is all that the local socket needs.
     network_mode: service:server
     depends_on:
       server:

@@ -80,8 +80,8 @@ spec:
     ray.io/cluster: tensorsession
   # A third of each pod's memory, so that it has room for the shard of a pod that dies.
   entrypoint: >-
-    tensorsession cluster up --shards 4 --address auto --listen 0.0.0.0:8470 --state-dir /state
-    --token-file /etc/tensorsession/token --max-memory 2700MiB --log-format json
+    tensorsession cluster up --shards 4 --address auto --listen 0.0.0.0:8470 --direct-listen 8480
+    --state-dir /state --token-file /etc/tensorsession/token --max-memory 2700MiB --log-format json
 ---
 # It lists every worker, and a client tries each until it finds the one that has port 8470, which is shard 0's.
 apiVersion: v1
@@ -121,3 +121,4 @@ spec:
               app.kubernetes.io/name: kuberay-operator
     - ports:
         - { port: 8470, endPort: 8473 }
+        - { port: 8480, endPort: 8483 }

@@ -12,6 +12,9 @@ spec:
     - name: grpc
       port: 8470
       targetPort: grpc
+    - name: direct
+      port: 8480
+      targetPort: direct
     - name: http
       port: 8471
       targetPort: http
@@ -60,6 +63,8 @@ spec:
           ports:
             - name: grpc
               containerPort: 8470
+            - name: direct
+              containerPort: 8480
             - name: http
               containerPort: 8471
           # With TLS, make these two tcpSocket probes: the kubelet's gRPC probe speaks only plain text.

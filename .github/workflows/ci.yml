@@ -38,7 +38,7 @@ jobs:
       - uses: actions/checkout@v4
       - name: Build the image, and wait until it is healthy
         run: docker compose up --build --detach --wait
-      - name: A sidecar gets the local lane
+      - name: A sidecar gets the local socket
         run: test "$(docker compose run --rm --no-TTY sidecar)" = local
       - name: It stops cleanly
         run: |

@@ -1,9 +1,11 @@
 """The client of tensorsession, a server that holds tensors, TensorArrays and staging maps, and runs graphs on them."""
 
 from tensorsession import aio, errors, ops
-from tensorsession._credentials import Tls
 from tensorsession._graph.value import Value, keep, placeholder
 from tensorsession._handle import Handle
+from tensorsession._maps import StagingMap
+from tensorsession._models import Model
+from tensorsession._protocol.credentials import Tls
 from tensorsession._results import (
     MapClearResult,
     MapStats,
@@ -14,8 +16,9 @@ from tensorsession._results import (
     TensorSpec,
     VersionedItem,
 )
-from tensorsession._sync import Model, Session, StagingMap, TensorArray, connect
+from tensorsession._session import Session, connect
 from tensorsession._tensor import Tensor
+from tensorsession._tensor_arrays import TensorArray
 
 __version__ = "0.1.0"
 

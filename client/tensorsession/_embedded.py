@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import subprocess
-import sys
 
-from tensorsession._address import Address
+from tensorsession._protocol.address import Address
+from tensorsession._transport.processes import python_command
 from tensorsession.errors import Unavailable
 
 _STOP_SECONDS = 5
@@ -16,13 +16,8 @@ class EmbeddedServer:
     """A child process that ends when its standard input does, which is at the latest when this process dies."""
 
     def __init__(self) -> None:
-        # Not `-m`, which would let a file in the working directory stand in for a module.
-        program = (
-            "import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from tensorsession_server.cli import main; main()"
-        )
-        paths = "\n".join(path for path in sys.path if path)
         self._process = subprocess.Popen(
-            [sys.executable, "-c", program, paths, "embedded"],
+            python_command("from tensorsession_server.cli import main; main()", "embedded"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # so that Ctrl-C ends a call, and not the server

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 from typing import Any
 
-from tensorsession._dtypes import DType, as_dtype, dtype_name
+from tensorsession._client import Client
 from tensorsession._graph.value import Operand, Value, hidden_feed
-from tensorsession._operations.client import Client
-from tensorsession._operations.drivers import Op, await_operation, drive
-from tensorsession._operations.keeper import Keeper
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.arrays import as_array
+from tensorsession._protocol.dtypes import DType, as_dtype, dtype_name
+from tensorsession._transport.drivers import Execution, Op
 from tensorsession.errors import NotFound
 
 
@@ -21,10 +23,10 @@ class Handle(Operand):
     handle that made it is collected, unless that was exported or pickled.
     """
 
-    __slots__ = ("__weakref__", "_client", "_dtype", "_keeper", "_name", "_session_id", "_shape", "_target")
+    __slots__ = ("__weakref__", "_client", "_dtype", "_name", "_pid", "_session_id", "_shape", "_target")
 
     def __init__(self, name: str, dtype: DType, shape: tuple[int, ...], target: str, session_id: str) -> None:
-        self._keeper: Keeper | None = None  # set while collection is to free it
+        self._pid = os.getpid()
         self._client: Client | None = None
         self._name = name
         self._dtype = dtype
@@ -52,34 +54,32 @@ class Handle(Operand):
 
     def export(self) -> str:
         """A string for `session.handle`. From now on, collection does not free the tensor."""
-        self._keeper = None
+        if self._client is not None:
+            self._client.lease.owned.pop(self._name, None)
         return self._name
 
     def _as_value(self) -> Value:
         return hidden_feed(self, self._dtype)
 
     def _release(self, client: Client) -> Op[None]:
-        client.keeper.release_later(self.export())
-        with contextlib.suppress(NotFound):  # the session has ended, and the tensor with it
-            yield from client.keeper.flush()
+        if self._pid == os.getpid():  # a forked child that leaves the block frees nothing of its parent's
+            with contextlib.suppress(NotFound):  # the session has ended, and the tensor with it
+                yield client.call(m.RenewSession([self._name]))
+            self.export()
 
     def __enter__(self) -> Handle:
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._client is not None:
-            drive(self._client.connection, self._release(self._client))
+            Execution(self._client.pending).block(self._release(self._client))
 
     async def __aenter__(self) -> Handle:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         if self._client is not None:
-            await await_operation(self._client.connection, self._release(self._client))
-
-    def __del__(self, product: Any = math.prod) -> None:  # bound now, as modules may be gone at exit
-        if self._keeper is not None:
-            self._keeper.release_later(self._name, product(self._shape) * self._dtype.itemsize)
+            await Execution(self._client.pending).run(self._release(self._client))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.export(), dtype_name(self._dtype), self._shape, self._target, self._session_id)
@@ -102,5 +102,15 @@ def _unpickle(name: str, dtype: str, shape: tuple[int, ...], target: str, sessio
 def attach(client: Client, name: str, dtype: DType, shape: tuple[int, ...], *, owned: bool) -> Handle:
     handle = Handle(name, dtype, shape, client.target, client.session_id)
     handle._client = client
-    handle._keeper = client.keeper if owned else None
+    if owned:
+        client.lease.own(handle, name, math.prod(shape) * dtype.itemsize)
     return handle
+
+
+def handle_for(client: Client, reference: m.Reference, *, owned: bool) -> Handle:
+    assert reference.dtype is not None
+    return attach(client, reference.name, reference.dtype, reference.shape, owned=owned)
+
+
+def as_tensor(value: object, dtype: DType | None = None) -> m.Tensor:
+    return m.Reference(m.HANDLE, value._name) if type(value) is Handle else as_array(value, dtype)

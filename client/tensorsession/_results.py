@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from tensorsession._dtypes import DType
+from tensorsession._protocol.dtypes import DType
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import run_metadata_pb2
 
@@ -148,13 +148,6 @@ class Stats:
     graph_nodes: int
 
 
-def from_fields(kind: Any, proto: Any, **others: object) -> Any:
-    """A result whose fields, but for `others`, are those of `proto`. One that is absent there is None."""
-    fields = proto.DESCRIPTOR.fields_by_name
-    return kind(
-        **others,
-        **{
-            name: None if fields[name].has_presence and not proto.HasField(name) else getattr(proto, name)
-            for name in kind.__dataclass_fields__.keys() - others.keys()
-        },
-    )
+def from_fields(kind: Any, message: Any, **others: object) -> Any:
+    """A result whose fields, but for `others`, are those of `message`."""
+    return kind(**others, **{name: getattr(message, name) for name in kind.__dataclass_fields__.keys() - others.keys()})

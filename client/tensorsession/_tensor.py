@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorsession._arguments import integer
-from tensorsession._arrays import as_array, is_python_value
-from tensorsession._dtypes import BFLOAT16, STRING, Array, DType, as_dtype, dtype_name
-from tensorsession._wire import memory
+from tensorsession._protocol import memory
+from tensorsession._protocol.arguments import integer
+from tensorsession._protocol.arrays import as_array, is_python_value
+from tensorsession._protocol.dtypes import BFLOAT16, STRING, Array, DType, as_dtype, dtype_name
 from tensorsession.errors import FailedPrecondition, InvalidArgument
 
 
@@ -58,7 +58,7 @@ class Tensor:
             raise InvalidArgument(f"shape {shape} of {element.name} takes {size} bytes, but length is {length}")
         buffer = memory.allocate_shared(size) if shared else np.zeros(size, np.uint8)
         tensor = cls(array := buffer.view(element).reshape(shape))
-        if isinstance(buffer.base, memory.Mapping):  # a root already, and the one by which the lane finds the file
+        if isinstance(buffer.base, memory.Mapping):  # a root already, and the one by which a put finds the file
             tensor._array = array
         return tensor.with_deallocator()
 

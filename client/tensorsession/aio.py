@@ -1,119 +1,38 @@
-"""The client for asyncio: the calls of `tensorsession`, awaited. Cancelling a task cancels its call."""
+"""For asyncio: the calls of `tensorsession`, awaited on the caller's loop. Cancelling a task cancels its call."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterable
+import inspect
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, ParamSpec
 
-from tensorsession import _sync
-from tensorsession._operations import model, run, session, staging_map, tensor_array
-from tensorsession._operations.drivers import await_operation, awaitable, submit
-from tensorsession._operations.prefetch import Prefetcher
+from tensorsession import _maps, _models, _run, _session, _tensor_arrays
+from tensorsession._client import Options
+from tensorsession._embedded import EmbeddedServer
+from tensorsession._maps import AsyncStagingMap as StagingMap
+from tensorsession._models import AsyncModel as Model
+from tensorsession._tensor_arrays import AsyncTensorArray as TensorArray
+from tensorsession._transport.drivers import Execution, awaitable
 
 __all__ = ["Model", "Session", "StagingMap", "TensorArray", "connect"]
 
 _P = ParamSpec("_P")
 
 
-class TensorArray(tensor_array.TensorArrayBase):
-    """As `tensorsession.TensorArray`."""
-
-    write = awaitable(tensor_array.write)
-    read = awaitable(tensor_array.read)
-    size = awaitable(tensor_array.size)
-    stack = awaitable(tensor_array.stack)
-    gather = awaitable(tensor_array.gather)
-    scatter = awaitable(tensor_array.scatter)
-    concat = awaitable(tensor_array.concat)
-    split = awaitable(tensor_array.split)
-
-    async def gradient(self, source: str = "gradients") -> TensorArray:
-        """As `tensorsession.TensorArray.gradient`."""
-        return await await_operation(self._connection, tensor_array.gradient(self, source))
-
-    async def __aenter__(self) -> TensorArray:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await await_operation(self._connection, tensor_array.release(self))
-
-
-class StagingMap(staging_map.StagingMapBase):
-    """As `tensorsession.StagingMap`."""
-
-    put = awaitable(staging_map.put)
-    put_many = awaitable(staging_map.put_many)
-    peek = awaitable(staging_map.peek)
-    peek_newer = awaitable(staging_map.peek_newer)
-    pop = awaitable(staging_map.pop)
-    pop_many = awaitable(staging_map.pop_many)
-    size = awaitable(staging_map.size)
-    incomplete_size = awaitable(staging_map.incomplete_size)
-    stats = awaitable(staging_map.stats)
-    clear = awaitable(staging_map.clear)
-    close = awaitable(staging_map.close)
-    delete = awaitable(staging_map.delete)
-
-    @contextlib.asynccontextmanager
-    async def take(
-        self, count: int = 1, *, timeout: float | None = None, give_back_after: float | None = None
-    ) -> AsyncIterator[list[tuple[int, Any]]]:
-        """As `tensorsession.StagingMap.take`, for `async with`."""
-        taking = submit(self._connection, staging_map.take(self, count, timeout, give_back_after))
-        try:
-            taken = await asyncio.wrap_future(taking)
-            yield taken.items
-        except BaseException:
-            if not taking.cancel() and taking.exception() is None:  # it can succeed just as this task is cancelled
-                await self._finish(staging_map.give_back(self, taking.result().name))
-            raise
-        await self._finish(staging_map.commit(self, taken.name))
-
-    async def items(self, *, prefetch: int = 16, timeout: float | None = None) -> AsyncGenerator[tuple[int, Any], None]:
-        """As `tensorsession.StagingMap.items`. In `contextlib.aclosing`, a `break` gives the rest back at once."""
-        prefetcher = Prefetcher(self, prefetch, timeout)
-        try:
-            while await await_operation(self._connection, prefetcher.advance()):
-                for pair in prefetcher.hand_out():
-                    yield pair
-        finally:
-            await self._finish(prefetcher.finish())
-
-    def __aiter__(self) -> AsyncIterator[tuple[int, Any]]:
-        return self.items()
-
-    async def _finish(self, operation: Any) -> None:
-        """Ends a take, even if this task is cancelled meanwhile."""
-        await asyncio.shield(asyncio.wrap_future(submit(self._connection, operation)))
-
-
-class Model(model.ModelBase):
-    """As `tensorsession.Model`. Calling it only builds values, so that is not awaited."""
-
-    close = awaitable(model.close)
-
-    async def __aenter__(self) -> Model:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-
-class Session(session.SessionBase):
+class Session(_session.SessionBase):
     """As `tensorsession.Session`."""
 
-    run = awaitable(run.run)
-    extend = awaitable(session.extend)
-    put = awaitable(session.put)
-    get = awaitable(session.get)
-    handle = awaitable(session.handle)
-    delete_session_tensor = awaitable(session.delete_session_tensor)
-    tensor_array_close = awaitable(tensor_array.tensor_array_close)
-    map_clear = awaitable(session.map_clear)
-    stats = awaitable(session.stats)
-    snapshot = awaitable(session.snapshot)
+    run = awaitable(_run.run)
+    extend = awaitable(_session.extend)
+    put = awaitable(_session.put)
+    get = awaitable(_session.get)
+    handle = awaitable(_session.handle)
+    delete_session_tensor = awaitable(_session.delete_session_tensor)
+    tensor_array_close = awaitable(_tensor_arrays.tensor_array_close)
+    map_clear = awaitable(_session.map_clear)
+    stats = awaitable(_session.stats)
+    snapshot = awaitable(_session.snapshot)
 
     async def tensor_array(
         self,
@@ -127,8 +46,8 @@ class Session(session.SessionBase):
     ) -> TensorArray:
         """As `tensorsession.Session.tensor_array`."""
         options = dynamic_size, clear_after_read, element_shape, identical_element_shapes
-        operation = tensor_array.create(TensorArray, self._client, dtype, size, *options)
-        return await await_operation(self._connection, operation)
+        operation = _tensor_arrays.create(TensorArray, self._client, dtype, size, *options)
+        return await Execution(self._pending).run(operation)
 
     async def staging_map(
         self,
@@ -143,24 +62,24 @@ class Session(session.SessionBase):
     ) -> StagingMap:
         """As `tensorsession.Session.staging_map`."""
         settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned
-        return await await_operation(self._connection, staging_map.open_map(StagingMap, self._client, *settings))
+        return await Execution(self._pending).run(_maps.open_map(StagingMap, self._client, *settings))
 
     async def load_model(
-        self, source: model.Source | None = None, *, name: str | None = None, timeout: float | None = None
+        self, source: _models.Source | None = None, *, name: str | None = None, timeout: float | None = None
     ) -> Model:
         """As `tensorsession.Session.load_model`."""
-        content = await asyncio.to_thread(model.read_source, source)
-        return await await_operation(self._connection, model.load(Model, self._client, content, name, timeout))
+        content = await asyncio.to_thread(_models.read_source, source)
+        return await Execution(self._pending).run(_models.load(Model, self._client, content, name, timeout))
 
     async def close(self) -> None:
         """As `tensorsession.Session.close`."""
-        await asyncio.to_thread(self._client.close)
+        await Execution(self._pending).run(self._client.lifetime.close())
 
     async def __aenter__(self) -> Session:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.to_thread(self._client.close, end_session=self._client.close_on_exit)
+        await Execution(self._pending).run(self._client.lifetime.leave())
 
 
 class _Connecting(Coroutine[Any, Any, Session]):
@@ -189,12 +108,16 @@ class _Connecting(Coroutine[Any, Any, Session]):
         await self._session.__aexit__()
 
 
-def _awaited(blocking_connect: Callable[_P, _sync.Session]) -> Callable[_P, _Connecting]:
+def _awaited(blocking_connect: Callable[_P, _session.Session]) -> Callable[_P, _Connecting]:
     def connect(*args: _P.args, **kwargs: _P.kwargs) -> _Connecting:
         """Takes the arguments of `tensorsession.connect`. Await it, or use it in `async with`."""
 
         async def connecting() -> Session:
-            return Session((await asyncio.to_thread(blocking_connect, *args, **kwargs))._client)
+            arguments = inspect.signature(blocking_connect).bind(*args, **kwargs)
+            arguments.apply_defaults()
+            options = Options.of(**arguments.arguments)
+            embedded = await asyncio.to_thread(EmbeddedServer) if options.target is None else None
+            return Session(await Execution().run(_session.opened(options, embedded)))
 
         return _Connecting(connecting())
 
@@ -202,4 +125,4 @@ def _awaited(blocking_connect: Callable[_P, _sync.Session]) -> Callable[_P, _Con
     return connect
 
 
-connect = _awaited(_sync.connect)
+connect = _awaited(_session.connect)

@@ -7,10 +7,10 @@ from typing import TypeAlias, overload
 
 import numpy as np
 
-from tensorsession._dtypes import as_dtype
 from tensorsession._graph import value as _build
 from tensorsession._graph.value import Value, cast, transpose
 from tensorsession._graph.value import absolute as abs
+from tensorsession._protocol.dtypes import as_dtype
 from tensorsession.errors import InvalidArgument
 
 # fmt: off

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorsession._arguments import duration
-from tensorsession._dtypes import BFLOAT16
-from tensorsession._relay import MapLocation, pops
-from tensorsession._sync import StagingMap
+from tensorsession._maps import StagingMap
+from tensorsession._protocol.arguments import duration
+from tensorsession._protocol.dtypes import BFLOAT16
 from tensorsession._tensor import Tensor
-from tensorsession.errors import InvalidArgument
+from tensorsession.errors import InvalidArgument, OutOfRange
 
 try:
     import torch
@@ -23,8 +22,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("tensorsession.torch needs PyTorch: pip install torch", name="torch") from None
 
 __all__ = ["StagingMapDataset", "to_torch"]
-
-_IMPORTING_PROCESS = os.getpid()  # any other that has this module is a fork
 
 
 def to_torch(value: Any) -> Any:
@@ -53,7 +50,7 @@ def to_torch(value: Any) -> Any:
 class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """Pops a map's items, as `to_torch` gives them, until it is closed and empty.
 
-    Each item goes to one `DataLoader` worker, which has a connection of its own. The map's session must stay open.
+    Each item goes to one `DataLoader` worker, which has a connection of its own.
 
     with_keys: yields (key, item) pairs.
     timeout: bounds the wait for each item.
@@ -62,22 +59,21 @@ class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def __init__(self, staging_map: StagingMap, *, with_keys: bool = False, timeout: float | None = None) -> None:
         if not isinstance(staging_map, StagingMap):
             raise InvalidArgument(f"a dataset needs a map from ts.connect(...).staging_map(...), not {staging_map!r}")
-        self._map: StagingMap | None = staging_map
-        self._location = MapLocation.of(staging_map)
+        self._map = staging_map
         self._with_keys = with_keys
         self._timeout = duration(timeout)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_map": None}
+        return {**self.__dict__, "_map": self._map._pickled(with_token=True)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        unpickle, arguments = state["_map"]
+        self.__dict__.update(state, _map=unpickle(*arguments))
 
     def __iter__(self) -> Iterator[Any]:
         # Pops, and no takes: a DataLoader suspends one worker until another has filled its batch, and what the first
         # had taken would keep the room in a bounded map that the other is waiting for.
-        forked = os.getpid() != _IMPORTING_PROCESS
-        needs_no_grpc = self._map and self._map._connection.transport == "local" and self._map._router is None
-        if self._map is not None and (not forked or needs_no_grpc):
-            pairs = pops(self._map, self._timeout)
-        else:
-            pairs = (self._location.relayed_pops if forked else self._location.pops)(self._timeout)
-        for key, item in pairs:
-            yield (key, to_torch(item)) if self._with_keys else to_torch(item)
+        with contextlib.suppress(OutOfRange):
+            while True:
+                key, item = self._map.pop(timeout=self._timeout)
+                yield (key, to_torch(item)) if self._with_keys else to_torch(item)

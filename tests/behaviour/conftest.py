@@ -1,19 +1,19 @@
 import pytest
 
-from tensorsession._wire.memory import HAS_FILES
+from tensorsession._protocol.memory import HAS_FILES
 
 
 def pytest_generate_tests(metafunc):
     """Every test in this folder runs on each transport, and those of maps in a cluster too."""
     if "way" in metafunc.fixturenames:
         on_maps = metafunc.definition.path.name.startswith("test_map")
-        metafunc.parametrize("way", ["local", "stream", "unary", *["cluster auto", "cluster unary"] * on_maps])
+        metafunc.parametrize("way", ["local", "tcp", "stream", "unary", *["cluster auto", "cluster unary"] * on_maps])
 
 
 @pytest.fixture
 def transport(way):
     if way == "local" and not HAS_FILES:
-        pytest.skip("the local lane needs Linux")
+        pytest.skip("the local socket needs Linux")
     return way.removeprefix("cluster ")
 
 

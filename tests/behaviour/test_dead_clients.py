@@ -75,19 +75,15 @@ def test_a_frozen_client_carries_on_when_it_wakes(session, client):
     assert process.communicate("go\n", timeout=60)[0] == "7\n"
 
 
-def test_a_forked_child_uses_the_lane_or_is_told_what_to_do_and_never_closes_the_session(client, transport):
+def test_a_forked_child_goes_on_and_never_closes_the_session(client):
     process = client("""
 handle = session.put(np.arange(4))
 child = os.fork()
 if not child:
-    try:
-        print(session.get(handle) * 2)
-    except ts.errors.FailedPrecondition as error:
-        print(error.reason, "spawn" in error.message)
+    print(session.get(handle) * 2)
     del handle
     session.close()
     os._exit(0)
 print(os.waitpid(child, 0)[1], session.get(handle))
 """)
-    in_child = "[0 2 4 6]" if transport == "local" else "FORKED_PROCESS True"
-    assert process.communicate(timeout=60)[0] == f"{in_child}\n0 [0 1 2 3]\n"
+    assert process.communicate(timeout=60)[0] == "[0 2 4 6]\n0 [0 1 2 3]\n"

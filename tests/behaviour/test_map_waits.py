@@ -149,3 +149,11 @@ def test_iterating_keeps_up_with_a_producer_through_a_map_of_one(session, other,
 
     threads.submit(produce, other.staging_map(shared_name="narrow", capacity=1))
     assert list(session.staging_map(shared_name="narrow").items(timeout=30)) == [(key, key) for key in range(50)]
+
+
+def test_a_run_that_times_out_names_the_map_that_it_waited_on(session):
+    attrs = {"dtypes": [np.dtype("float32")], "shared_name": "rollouts"}
+    unstage = ts.ops.raw("MapUnstage", np.int64(1), np.array([0], np.int32), attrs=attrs)
+    for _ in range(4):  # a plan is compiled once it has been used
+        with pytest.raises(ts.errors.DeadlineExceeded, match="while it waited on map 'rollouts'"):
+            session.run([unstage], timeout=0.05)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorsession as ts
-from tensorsession._wire.memory import owner_of
+from tensorsession._protocol.memory import owner_of
 
 DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),

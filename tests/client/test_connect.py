@@ -1,5 +1,6 @@
 """Finding a server, and what a person types and reads."""
 
+import contextlib
 import os
 import pickle
 import select
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 
 import tensorsession as ts
+from support.proxy import Proxy
+from support.servers import run_cli
 from tensorsession import errors
 
 
@@ -44,7 +47,7 @@ def test_the_embedded_server_dies_with_a_killed_parent():
 
 def test_the_embedded_server_ends_when_its_session_is_closed():
     with ts.connect() as session:
-        process = session._client._embedded._process
+        process = session._client.lifetime._embedded._process
         assert session.stats().sessions == 1
     assert process.poll() == 0
     with pytest.raises(errors.NotFound, match="closed"):
@@ -77,12 +80,51 @@ def test_a_bad_option_is_named(server, options, cause):
         ts.connect(server.target, **options)
 
 
-def test_a_server_with_no_lane_is_reached_by_the_stream_unless_the_lane_was_demanded(start_server):
-    target = start_server("--no-local-lane").target
-    with ts.connect(target) as session:
-        assert session.transport == "stream"
-    with pytest.raises(errors.FailedPrecondition, match="transport='auto'"):
-        ts.connect(target, transport="local")
+@pytest.mark.parametrize(
+    ("flags", "best", "missing"),
+    [
+        (["--no-local-lane"], "tcp", {"local": "NO_LOCAL_LANE"}),
+        (["--no-direct"], "local", {"tcp": "NO_DIRECT_PORT"}),
+        (["--no-local-lane", "--no-direct"], "stream", {"local": "NO_LOCAL_LANE", "tcp": "NO_DIRECT_PORT"}),
+    ],
+)
+def test_auto_takes_the_best_transport_that_there_is_and_another_insists(start_server, flags, best, missing):
+    server = start_server(*flags)
+    assert ("direct" in server.announcement) == ("tcp" not in missing)
+    with ts.connect(server.target) as session:
+        assert session.transport == best
+    for transport, reason in missing.items():
+        with pytest.raises(errors.FailedPrecondition, match="transport='auto'") as caught:
+            ts.connect(server.target, transport=transport)
+        assert caught.value.reason == reason
+
+
+@pytest.mark.parametrize("port", ["refuses", "drops", "is silent", "is another server's"])
+def test_auto_uses_the_stream_if_only_the_grpc_port_can_be_reached(start_server, server, port):
+    hidden = start_server("--no-local-lane")
+    direct = "127.0.0.2", int(hidden.announcement["direct"].rpartition(":")[2])
+    with Proxy(hidden.target, direct=server.announcement["direct"]) as proxy, contextlib.ExitStack() as stack:
+        if port == "is another server's":
+            proxy._listen(direct[1], lambda: server.announcement["direct"])
+        elif port != "refuses":
+            stack.enter_context(socket.create_server(direct, backlog=0 if port == "drops" else 8))
+        if port == "drops":  # as a full backlog does
+            stack.enter_context(socket.create_connection(direct))
+        with ts.connect(proxy.target, timeout=None) as session:  # a wait for the port would have no end
+            assert (session.transport, session.get(session.put(3))) == ("stream", 3)
+        with pytest.raises(errors.FailedPrecondition, match=f"{direct[1]}"):
+            ts.connect(proxy.target, transport="tcp", timeout=0)
+
+
+def test_the_direct_port_is_where_it_is_asked_to_be_and_is_guarded_like_the_other(start_server):
+    server = start_server("--direct-listen", "127.0.0.3:0")
+    assert server.announcement["direct"].startswith("127.0.0.3:")
+    with ts.connect(server.target, transport="tcp") as session:
+        assert session.transport == "tcp"
+    in_use = run_cli("serve", "--listen", "127.0.0.1:0", "--direct-listen", server.announcement["direct"])
+    assert in_use.returncode == 1 and "choose another with --direct-listen" in in_use.stderr
+    exposed = run_cli("serve", "--listen", "127.0.0.1:0", "--direct-listen", "0.0.0.0:0")
+    assert exposed.returncode == 2 and "--allow-unauthenticated" in exposed.stderr
 
 
 @pytest.mark.parametrize(
@@ -107,7 +149,7 @@ def test_an_error_pickles_whole(name):
 
 
 def test_what_cannot_be_pickled_says_what_to_pass(session):
-    for thing in (session, session.staging_map(), session.tensor_array("float32")):
+    for thing in (session, session.tensor_array("float32")):
         with pytest.raises(TypeError, match="session_id"):
             pickle.dumps(thing)
 

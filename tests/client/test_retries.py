@@ -7,21 +7,18 @@ import tensorsession as ts
 from support.graphs import const, graph, node
 from support.proxy import Proxy
 from tensorsession import errors
-from tensorsession._transport import direct_stream
 
 ONE = np.ones(3, np.float32)
 
 
-@pytest.fixture(params=["stream", "threaded stream", "unary"])
-def link(request, monkeypatch):
-    if request.param == "threaded stream":
-        monkeypatch.setattr(direct_stream, "AVAILABLE", False)
-    return request.param.split()[-1]
+@pytest.fixture(params=["tcp", "stream", "unary"])
+def link(request):
+    return request.param
 
 
 @pytest.fixture
 def proxy(server):
-    with Proxy(server.target) as made:
+    with Proxy(server.target, direct=server.announcement["direct"]) as made:
         yield made
 
 
@@ -57,7 +54,7 @@ def lose_reply(proxy, threads, wait_until):
     return make
 
 
-@pytest.mark.parametrize("earlier", [0, 4], ids=["first", "repeated, and so express"])
+@pytest.mark.parametrize("earlier", [0, 4])
 @pytest.mark.parametrize("size", [3, 10_000])
 def test_a_put_and_a_pop_are_applied_once(jobs, seen, lose_reply, earlier, size):
     for _ in range(earlier):
@@ -71,7 +68,7 @@ def test_a_put_and_a_pop_are_applied_once(jobs, seen, lose_reply, earlier, size)
     assert (seen.stats().total_put, seen.stats().total_popped) == (earlier + 2, earlier + 1)
 
 
-@pytest.mark.parametrize("earlier", [0, 4], ids=["first", "repeated, and so express"])
+@pytest.mark.parametrize("earlier", [0, 4])
 def test_a_retried_replace_does_not_undo_a_later_one(jobs, seen, lose_reply, earlier):
     for _ in range(earlier):
         jobs.put(0, 0 * ONE, replace=True)
@@ -96,7 +93,7 @@ def test_a_stateful_run_is_applied_once(flaky, other, lose_reply):
     for session in (flaky, other):
         session.extend(nodes)
     other.run([], targets=["start"])
-    for expected in range(2, 6):  # from the second, the client tries an express call first
+    for expected in range(2, 6):
         assert flaky.run(["added"]).outputs[0] == expected
     result = lose_reply(
         lambda: flaky.run(["added"], targets=["add"]), lambda: other.run(["now"]).outputs[0] == expected + 1
@@ -140,7 +137,10 @@ def test_items_taken_before_a_break_go_back_and_the_commit_says_so(jobs, seen, p
 
 def test_a_restart_is_told_apart_from_a_break(start_server, link, threads, wait_until):
     first, second = start_server(), start_server()
-    with Proxy(first.target) as proxy, ts.connect(proxy.target, transport=link) as session:
+    with (
+        Proxy(first.target, direct=first.announcement["direct"]) as proxy,
+        ts.connect(proxy.target, transport=link) as session,
+    ):
         jobs, handle = session.staging_map(shared_name="jobs"), session.put(ONE)
         proxy.cut()
         np.testing.assert_array_equal(session.get(handle), ONE)
@@ -148,6 +148,7 @@ def test_a_restart_is_told_apart_from_a_break(start_server, link, threads, wait_
         pop = threads.submit(jobs.pop)
         wait_until(lambda: session.stats().waiters == 1)
         proxy.upstream = second.target
+        proxy.add_direct(second.announcement["direct"])
         first.kill()
         with pytest.raises(errors.Aborted, match="may or may not") as under_way:
             pop.result(30)

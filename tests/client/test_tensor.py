@@ -9,7 +9,7 @@ import pytest
 
 import tensorsession as ts
 from tensorsession import errors
-from tensorsession._dtypes import BFLOAT16
+from tensorsession._protocol.dtypes import BFLOAT16
 
 MAKERS = {
     "allocate": lambda: ts.Tensor.allocate("float32", [2, 2], 16),

@@ -4,7 +4,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 
-from tensorsession._cluster.placement import first_key_of_shard, shard_of_key, shard_of_map
+from tensorsession._protocol.placement import first_key_of_shard, shard_of_key, shard_of_map
 
 
 def test_stored_data_stays_where_it_was_put():

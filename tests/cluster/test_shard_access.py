@@ -3,7 +3,7 @@ import pytest
 import tensorsession as ts
 from support.access import TOKENS, Authority, write_token_file
 from support.shards import name_on
-from tensorsession_server.rpc.admission import shard_token
+from tensorsession_server.listeners.authentication import shard_token
 
 
 def test_a_call_keeps_its_tenant_from_shard_to_shard(start_shards, tmp_path):

@@ -27,7 +27,10 @@ def test_compose_publishes_to_this_host_alone():
     require("docker-compose")
     command = "docker-compose", "--file", "docker/compose.yaml", "--profile", "sidecar", "config", "--format", "json"
     services = json.loads(run_tool(*command).stdout)["services"]
-    assert [port["host_ip"] for port in services["server"]["ports"]] == ["127.0.0.1"]
+    assert [(port["host_ip"], port["published"]) for port in services["server"]["ports"]] == [
+        ("127.0.0.1", "8470"),
+        ("127.0.0.1", "8480"),
+    ]
     assert services["sidecar"]["network_mode"] == "service:server"
 
 
@@ -47,4 +50,6 @@ def test_the_kuberay_manifest_agrees_with_the_command_that_it_runs():
     assert mounts == [flags["state_dir"], flags["token_file"].rpartition("/")[0]]
     assert workers["replicas"] == flags["shards"]
     assert kinds["Service"]["ports"][0]["port"] == first
-    assert kinds["NetworkPolicy"]["ingress"][-1]["ports"] == [{"port": first, "endPort": first + flags["shards"] - 1}]
+    assert kinds["NetworkPolicy"]["ingress"][-1]["ports"] == [
+        {"port": port, "endPort": port + flags["shards"] - 1} for port in (first, flags["direct_listen"].port)
+    ]

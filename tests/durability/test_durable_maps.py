@@ -8,7 +8,7 @@ import tensorsession as ts
 from support.proxy import Proxy
 from support.state_ops import INT32, do, fetch
 from tensorsession import errors
-from tensorsession._codec import encode_tensor
+from tensorsession._protocol.tensors import encode_tensor
 from tensorsession.v1 import staging_map_pb2 as pb
 from tensorsession.v1.call_pb2 import CallId
 from tensorsession.v1.session_pb2 import GetServerInfoRequest

@@ -16,7 +16,7 @@ import pytest
 from tensorsession import errors
 from tensorsession_server.limits import Limits
 from tensorsession_server.sessions.host import Host
-from tensorsession_server.storage.cut import records_of, take_cut
+from tensorsession_server.storage.capture import capture, records_of
 from tensorsession_server.storage.directory import load
 from tensorsession_server.storage.record_file import Record, RecordFile
 
@@ -34,7 +34,7 @@ def loaded(directory):
     async def run():
         host = Host(Limits(max_memory=2**26))
         _, loader = load(directory, host)
-        documents = take_cut(host, loader.sessions)
+        documents = capture(host, loader.sessions)
         return [(record.text, [blob.tobytes() for blob in record.blobs]) for record in records_of(documents)]
 
     try:

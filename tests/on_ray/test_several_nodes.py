@@ -8,7 +8,7 @@ from support.access import write_token_file
 from support.faults import MAP, PUTS, run_with_faults
 from support.proxy import Proxy
 from support.ray_nodes import ENVIRONMENT, HEAD, Nodes, cluster, listener
-from tensorsession._cluster.placement import shard_of_map
+from tensorsession._protocol.placement import shard_of_map
 
 SHARDS, PORT, PROXY_PORT = 3, 8470, 9470
 ON_RAY = "--address", HEAD

@@ -12,11 +12,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import tensorsession as ts
 from support.access import TOKENS, Authority, channel_to, fetch, unary, write_token_file
 from support.servers import RunningServer, run_cli
-from tensorsession._wire.methods import METHODS_BY_FIELD, SERVICE
+from tensorsession._protocol.methods import METHODS, SERVICE
 from tensorsession.v1.listing_pb2 import ListResourcesRequest
-from tensorsession_server.rpc.handlers import master
+from tensorsession_server.listeners import tensorflow_master as master
 
-TRANSPORTS = ["local", "stream", "unary"]
+TRANSPORTS = ["local", "tcp", "stream", "unary"]
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +49,8 @@ def refusal_of(*flags):
 @pytest.mark.parametrize("value", [None, "Bearer wrong-0123456789abcdef", "Bearer", f"Basic {TOKENS['ada']}"])
 def test_every_call_of_every_door_needs_a_token(guarded, value):
     metadata = [("authorization", value)] if value else []
-    paths = [f"/{SERVICE}/{method.name}" for method in METHODS_BY_FIELD.values()]
-    paths += [f"/{master.SERVICE}/{method.name}" for method in master.METHODS]
+    paths = [f"/{SERVICE}/{method.name}" for method in METHODS[1:]]
+    paths += [f"/{master.SERVICE}/{method.name.removeprefix('Master')}" for method in master.METHODS]
     with channel_to(guarded) as channel:
         calls = [channel.unary_unary(path).future(b"", metadata=metadata) for path in paths]
         calls.append(channel.stream_stream(f"/{SERVICE}/Stream")(iter(()), metadata=metadata))

@@ -58,7 +58,7 @@ def browser():
 
 
 def test_there_is_no_metrics_port_unless_asked_for(server):
-    assert list(server.announcement) == ["listening"]
+    assert list(server.announcement) == ["listening", "direct"]
 
 
 def test_a_metrics_port_in_use_is_one_line(guarded):

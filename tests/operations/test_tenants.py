@@ -9,7 +9,7 @@ import pytest
 import tensorsession as ts
 from support.access import TOKENS, bearer, channel_to, unary
 from support.graphs import const, graph, node, shape
-from tensorsession._wire.methods import SERVICE
+from tensorsession._protocol.methods import SERVICE
 from tensorsession.v1 import session_pb2, staging_map_pb2, stream_pb2, tensorflow_master_pb2
 from tensorsession.v1.listing_pb2 import ListResourcesRequest
 
@@ -111,7 +111,7 @@ def test_a_call_id_does_not_fetch_another_tenants_kept_reply(guarded, name, send
 
 
 def test_a_stream_client_cannot_be_named_or_displaced_by_another_tenant(guarded, ada, bob, name):
-    hers, client = ada.staging_map(shared_name=name), ada._connection.client
+    hers, client = ada.staging_map(shared_name=name), ada._client.endpoint.group
     hers.put(1, np.arange(2))
     with hers.take():  # its commit would fail if the stream had been displaced
         request = staging_map_pb2.MapTakeRequest(map={"session_id": bob.id}, count=1, client=client)
@@ -124,9 +124,9 @@ def test_a_stream_client_cannot_be_named_or_displaced_by_another_tenant(guarded,
     assert hers.stats().total_popped == 1
 
 
-def test_each_tenant_has_its_own_offer_of_the_lane(guarded):
-    request = session_pb2.GetServerInfoRequest(local_lane=True)
-    hers, his = (unary(guarded, request, token).local_lane for token in TOKENS.values())
+def test_each_tenant_has_its_own_offer_of_the_framed_socket(guarded):
+    request = session_pb2.GetServerInfoRequest(direct=True)
+    hers, his = (unary(guarded, request, token).direct for token in TOKENS.values())
     assert hers and his and hers != his
 
 

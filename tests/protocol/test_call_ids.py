@@ -87,3 +87,17 @@ def test_kept_replies_are_on_the_ledger_and_bounded(start_server, call):
         freed = raw.GetStats()
         assert (freed.kept_reply_bytes, freed.used_bytes) == (0, kept.used_bytes - kept.kept_reply_bytes)
         assert raw.MapStats(map=JOBS).stats.size == 1
+
+
+def test_a_withdrawal_cancels_a_wait_or_gives_its_reply_and_never_starts_a_call(raw, call, wait_until):
+    waiting = raw.start("MapPop", map=JOBS, call_id=call(1))
+    wait_until(lambda: raw.GetStats().waiters == 1)
+    assert raw.refused("MapPop", call_id=call(1, withdraw=True)).code().name == waiting.code().name == "CANCELLED"
+    raw.MapPutMany(map=JOBS, items=[item(ints(key), key=key) for key in (7, 8)])
+    assert raw.refused("MapPop", call_id=call(2, withdraw=True)).code().name == "CANCELLED"
+    assert raw.refused("MapPop", map=JOBS, call_id=call(2)).code().name == "CANCELLED"  # it was overtaken
+    popped = raw.MapPop(map=JOBS, call_id=call(3))
+    assert raw.MapPop(call_id=call(3, withdraw=True)) == popped
+    raw.MapClose(map=JOBS)
+    raw.MapPutMany(map=JOBS, items=[popped.item], put_back=True)
+    assert [each.key for each in raw.MapPopMany(map=JOBS, count=2).items] == [7, 8]

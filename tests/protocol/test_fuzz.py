@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import os
 import random
 import socket
 import threading
@@ -17,19 +16,21 @@ from google.protobuf.message import DecodeError
 
 from support import control_flow
 from support.graphs import const, graph, node, shape
-from support.raw import PATIENCE, Raw, RawLane, RawStream, ints, item, tensor
+from support.raw import PATIENCE, Raw, RawSocket, RawStream, ints, item, tensor
 from support.servers import RunningServer
 from support.shards import RunningShards
 from tensorsession import errors
-from tensorsession._codec import varint
-from tensorsession._wire import express, lane, memory
-from tensorsession._wire.methods import METHODS_BY_FIELD, SERVICE
+from tensorsession._protocol import frames, memory, protobuf
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.methods import METHODS, SERVICE
+from tensorsession._protocol.tensors import varint
 from tensorsession.v1.cluster_pb2 import MapOpRequest
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession.v1.session_pb2 import PutTensorRequest, RunRequest
 from tensorsession.v1.staging_map_pb2 import MapRef
 from tensorsession.v1.stream_pb2 import StreamRequest
 
+METHODS_BY_FIELD = {protobuf.BINDINGS[method].request_field: method for method in METHODS[1:]}
 ROUNDS = 8 * hypothesis.settings().max_examples
 FAULTS = {errors.Internal.code, errors.Unknown.code, errors.Unavailable.code}
 NUMBERS = [0, 1, 1, 2, 2, 3, 7, 20, 21, 64, 65, 255, 10**6, 2**31 - 1, 2**32 - 1, 2**40, 2**62, 2**63 - 1, 2**64 - 1]
@@ -193,9 +194,10 @@ def valid_requests(raw, rng):
     }
     for index in range(rng.choice([0, 2])):
         raw.TensorArrayWrite(tensor_array=known["tensor_array"], index=index, value=some, **ref)
+    kinds = {name: protobuf.BINDINGS[method].request for name, method in METHODS_BY_FIELD.items()}
     requests = {
-        name: method.request(**{key: known[key] for key in method.request.DESCRIPTOR.fields_by_name if key in known})
-        for name, method in METHODS_BY_FIELD.items()
+        name: kind(**{key: known[key] for key in kind.DESCRIPTOR.fields_by_name if key in known})
+        for name, kind in kinds.items()
     }
     return session_id, requests
 
@@ -274,57 +276,42 @@ def test_calls_that_a_shard_passes_on(rng):
     assert len(kinds) > len(METHODS_BY_FIELD) // 2
 
 
-def express_mutant(rng, call, requests):
-    name = rng.choice(["map_put", "map_pop", "run"])
-    ref, bare = requests["map_put"].map, tensor("UINT8", 8)
-    request = {
-        "map_put": {"map": ref, "item": item(bare)},
-        "map_pop": {"map": ref},
-        "run": {"session_id": ref.session_id, "fetches": ["y"], "feeds": [{"name": "x", "tensor": bare}]},
-    }[name]
-    message = StreamRequest(**{name: request})
-    if rng.random() < 0.7:
-        change_a_field(rng, getattr(message, name))
-    outline = express.outline_of(message)
-    body = outline + bytes(0 if name == "map_pop" or rng.random() < 0.2 else 8)
-    call_id = rng.randbytes(16) if rng.random() < 0.5 else b"", rng.choice([0, 0, call]), int(rng.random() < 0.05)
-    length = express.padded_length(express.REQUEST.size + len(body))
-    data = express.REQUEST.pack(express.TAG, length, call % 2, len(outline), call, call % 5, *call_id) + body
-    return data[:1] + mangled(rng, data[1:]) if rng.random() < 0.3 else data
+def framed_mutants(rng, session_id, requests):
+    """Mutants of the protobuf messages, which reach the handlers' odd corners, and then mutants of their frames."""
+    codec = frames.FrameCodec()
+    for number, name in enumerate(rng.sample(sorted(requests), 6), start=1):
+        method = METHODS_BY_FIELD[name]
+        with contextlib.suppress(DecodeError, errors.Error):
+            proto = requests[name].FromString(mutant(rng, requests[name]))
+            request = protobuf.read(method.request, proto, protobuf.Source(admit=refuse_if_large))
+            yield codec.request(number, method, protobuf.read_envelope(method, proto), request)[0]
+    size = rng.choice([100, 40_000, memory.FILE_BYTES])
+    put = m.PutTensor(np.zeros(size, np.uint8))
+    yield codec.request(7, METHODS_BY_FIELD["put_tensor"], m.Envelope(session_id), put)[0]
+    for _ in range(3):
+        kind, length = rng.choice([0, 1, 2, 3, 3, 3, 4, 4, 5]), rng.choice([0, 0, 50, 40_000, 2**21, 2**64 - 1])
+        yield frames.HEADER.pack(kind, 0, 0, length, rng.choice([7, 7, 8])) + bytes(min(length, 40_000))
 
 
-def test_express_calls(raw, rng):
-    served = set()
-    for _ in range(ROUNDS // 8):
+def refuse_if_large(size):
+    if size > 10**5:
+        raise errors.ResourceExhausted()
+
+
+def test_frames(raw, rng):
+    kinds = set()
+    for _ in range(ROUNDS // 2):
         session_id, requests = valid_requests(raw, rng)
-        replies = converse(raw, [express_mutant(rng, call, requests) for call in range(1, 30)])
-        served |= {reply.express[0] for reply in replies if reply.express}
-        end_session(raw, session_id)
-    assert served == {0, 1}
-
-
-def test_lane_frames(raw, rng):
-    answered = 0
-    for _ in range(ROUNDS // 4):
-        session_id, requests = valid_requests(raw, rng)
-        frames = [lane.framed(message) for message in stream_mutants(rng, requests, 4)]
-        frames += [lane.framed(express_mutant(rng, 9, requests))]
-        size = rng.choice([100, memory.FILE_BYTES])
-        put = {"map": {"session_id": session_id}, "item": item(tensor("UINT8", size, payload=0))}
-        frames.append(lane.framed(StreamRequest(id=7, payload_sizes=[size], map_put=put).SerializeToString()))
-        for _ in range(3):
-            kind, length = rng.choice([0, 1, 1, 1, 2, 2, 3]), rng.choice([0, 0, 50, 100, 101, 2**21, 2**32 - 1])
-            frames.append(lane.HEADER.pack(kind, length, rng.choice([7, 7, 8])) + bytes(min(length, 200)))
-        with RawLane(raw) as door:
-            descriptor = memory.write_file(size, [memoryview(bytes(size))])
+        with RawSocket(raw) as framed:
+            file = memory.new_file(memory.FILE_BYTES)
+            list(memory.fill(file, memory.FILE_BYTES, []))
             with contextlib.suppress(ConnectionError):  # the server has hung up, as it may
-                for frame in frames:
-                    data = mangled(rng, frame) if rng.random() < 0.1 else frame
-                    socket.send_fds(door.socket, [data], [descriptor] * rng.choice([0, 0, 0, 1, 2]))
-            os.close(descriptor)
-            door.socket.shutdown(socket.SHUT_WR)
-            while (reply := door.receive()) is not None:
-                assert reply.error.code not in FAULTS, reply
-                answered += 1
+                for frame in framed_mutants(rng, session_id, requests):
+                    data = mangled(rng, frame) if rng.random() < 0.2 else frame
+                    socket.send_fds(framed.socket, [data], [file.number] * rng.choice([0, 0, 0, 1, 2]))
+            framed.socket.shutdown(socket.SHUT_WR)
+            while (outcome := framed.receive()) is not None:
+                assert getattr(outcome, "code", 0) not in FAULTS, outcome
+                kinds.add(type(outcome))
         end_session(raw, session_id)
-    assert answered > ROUNDS // 8
+    assert len(kinds) > 15

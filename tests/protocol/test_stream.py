@@ -101,3 +101,17 @@ def test_a_newer_stream_of_a_client_ends_the_older_and_gives_back_its_takes(raw,
     with pytest.raises(grpc.RpcError) as caught:
         stream.receive()
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_the_takes_of_a_group_go_back_with_its_last_stream(raw, session_id, stream, wait_until):
+    raw.MapPut(map=JOBS, item=item(ints(1)))
+    stream.ask(id=1, hello={"client": "first", "group": session_id})
+    with RawStream(raw) as second:
+        second.ask(id=1, hello={"client": "second", "group": session_id})
+        assert second.ask(id=2, map_take={"map": JOBS | {"session_id": session_id}, "count": 1}).map_take.items
+        second.send(id=3, map_pop={"map": JOBS})
+        wait_until(lambda: raw.GetStats().waiters == 1)
+    wait_until(lambda: raw.GetStats().waiters == 0)
+    assert raw.MapStats(map=JOBS).stats.taken == 1
+    stream.close()
+    wait_until(lambda: raw.MapStats(map=JOBS).stats.size == 1)

@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from support.graphs import const, node, shape
 from support.proxy import Proxy
 from support.raw import CALLS, PATIENCE, Raw, ints, item, status_of, tensor
-from tensorsession._dtypes import BFLOAT16
-from tensorsession._wire.methods import SERVICE
+from tensorsession._protocol.dtypes import BFLOAT16
+from tensorsession._protocol.methods import SERVICE
 
 JOBS = {"shared_name": "jobs"}
 

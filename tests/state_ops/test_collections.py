@@ -7,7 +7,7 @@ from support.control_flow import const, counted_frame
 from support.graphs import graph, node
 from support.state_ops import FLOAT, INT32, add, do, fetch
 from tensorsession import errors
-from tensorsession._dtypes import RESOURCE
+from tensorsession._protocol.dtypes import RESOURCE
 from tensorsession.v1 import graph_pb2
 
 F32, I32 = np.float32, np.int32

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import grpc
 import trustme
+from google.protobuf.message_factory import GetMessageClass
 
 import tensorsession as ts
-from tensorsession._wire.methods import METHODS_BY_REQUEST, SERVICE
+from support.raw import CALLS
+from tensorsession._protocol.methods import SERVICE
 
 TOKENS = {"ada": "token-of-ada-0123456789", "bob": "token-of-bob-0123456789"}
 
@@ -53,9 +55,9 @@ def bearer(token):
 
 def unary(server, request, token=None):
     """One call, as a client in another language would make it."""
-    method = METHODS_BY_REQUEST[type(request)]
+    method = CALLS[type(request).__name__.removesuffix("Request")]
     with channel_to(server) as channel:
-        call = channel.unary_unary(f"/{SERVICE}/{method.name}", None, method.response.FromString)
+        call = channel.unary_unary(f"/{SERVICE}/{method.name}", None, GetMessageClass(method.output_type).FromString)
         return call(request.SerializeToString(), metadata=bearer(token), timeout=60)
 
 

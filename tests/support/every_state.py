@@ -10,8 +10,8 @@ import pytest
 
 import tensorsession as ts
 from support.graphs import const, graph, node, shape
-from tensorsession._codec import decode_tensor
-from tensorsession._dtypes import VARIANT
+from tensorsession._protocol.dtypes import VARIANT
+from tensorsession._protocol.tensors import decode_tensor
 from tensorsession.v1 import graph_pb2, session_pb2, staging_map_pb2, tensor_array_pb2, tensor_pb2
 from tensorsession.v1.call_pb2 import CallId
 

@@ -7,7 +7,9 @@ import time
 
 
 class Proxy:
-    def __init__(self, upstream, port=0):
+    """With the address of a server's `direct` port, it stands before that too, on another loopback address."""
+
+    def __init__(self, upstream, port=0, direct=None):
         self.upstream = upstream  # may be changed, for a server that comes back on another port
         self.delay = 0.0  # seconds, for each read
         self.swallow_replies = False
@@ -15,9 +17,19 @@ class Proxy:
         self.cut_after_request_bytes = None
         self._lock = threading.Lock()
         self._sockets = set()
-        self._listener = socket.create_server(("127.0.0.1", port))
-        self.target = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._listeners = []
+        self._host = "127.0.0.2" if direct else "127.0.0.1"
+        self.target = f"{self._host}:{self._listen(port, lambda: self.upstream)}"
+        if direct:
+            self.add_direct(direct)
+
+    def add_direct(self, direct):
+        self._listen(int(direct.rpartition(":")[2]), lambda: direct)
+
+    def _listen(self, port, upstream):
+        self._listeners.append(listener := socket.create_server((self._host, port)))
+        threading.Thread(target=self._accept, args=(listener, upstream), daemon=True).start()
+        return listener.getsockname()[1]
 
     def cut(self):
         """Ends every connection. New ones carry replies again."""
@@ -28,8 +40,9 @@ class Proxy:
             self.swallow_replies = False
 
     def close(self):
-        _shut_down(self._listener)
-        self._listener.close()
+        for listener in self._listeners:
+            _shut_down(listener)
+            listener.close()
         self.cut()
 
     def __enter__(self):
@@ -38,13 +51,13 @@ class Proxy:
     def __exit__(self, *_):
         self.close()
 
-    def _accept(self):
+    def _accept(self, listener, upstream):
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=self._carry, args=(self._listener.accept()[0],), daemon=True).start()
+                threading.Thread(target=self._carry, args=(listener.accept()[0], upstream), daemon=True).start()
 
-    def _carry(self, client):
-        host, port = self.upstream.rsplit(":", 1)
+    def _carry(self, client, upstream):
+        host, port = upstream().rsplit(":", 1)
         with contextlib.suppress(OSError), client:
             if self.refuse:
                 return

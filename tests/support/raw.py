@@ -1,16 +1,22 @@
-"""A stranger's view of a server: the generated stubs, the stream's messages and the lane's frames, with no client."""
+"""A stranger's view of a server: the generated stubs, the stream's messages and the framed socket's, with no client."""
 
 import queue
+import select
 import socket
 
 import grpc
+import msgspec
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-from tensorsession._wire import lane
-from tensorsession._wire.methods import SERVICE
+from tensorsession._protocol import frames
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.address import Address
+from tensorsession._protocol.methods import MAX_MESSAGE_BYTES, METHOD_OF, SERVICE
+from tensorsession._protocol.sockets import FramedSocket
+from tensorsession._transport.link import Replies
 from tensorsession.v1 import service_pb2, tensor_pb2
 from tensorsession.v1.service_pb2_grpc import SessionServiceStub
 from tensorsession.v1.stream_pb2 import StreamRequest, StreamResponse
@@ -51,6 +57,7 @@ class Raw:
     def __init__(self, target):
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         self.channel = grpc.insecure_channel(target, [*options, ("grpc.max_receive_message_length", -1)])
+        self.host = Address.parse(target).host
         self.stub = SessionServiceStub(self.channel)
 
     def __getattr__(self, name):
@@ -105,46 +112,41 @@ class RawStream(_Talker):
         self.finish()
 
 
-class RawLane(_Talker):
-    """On the lane that the server of `raw` offers. `wrong` replaces parts of the offer."""
+class RawSocket(_Talker):
+    """On the framed socket that the server of `raw` offers. `wrong` replaces parts of the offer."""
 
-    def __init__(self, raw, **wrong):
-        offer = lane.Offer.decode(raw.GetServerInfo(local_lane=True).local_lane)
-        if offer is None:
-            pytest.skip("this system has no local lane")
-        offer = offer._replace(**wrong)
-        self.socket = socket.socket(socket.AF_UNIX)
+    def __init__(self, raw, *, local=True, **wrong):
+        offer = msgspec.structs.replace(frames.Offer.decode(raw.GetServerInfo(direct=True).direct), **wrong)
+        if local and not offer.local_address:
+            pytest.skip("this system has no local socket")
+        self.socket = socket.socket(socket.AF_UNIX if local else socket.AF_INET)
         self.socket.settimeout(PATIENCE)
-        self.socket.connect(offer.address)
+        self.socket.connect(offer.local_address if local else (raw.host, offer.port))
         self.socket.sendall(offer.ticket)
-        self.proved = self.read(lane.SECRET_BYTES) == offer.proof
+        self.proved = self.socket.recv(frames.SECRET_BYTES, socket.MSG_WAITALL) == offer.proof
         if self.proved:
             self.socket.sendall(offer.secret)
+        self.codec, self._outcomes = frames.FrameCodec(), []
+        replies = Replies(self.codec, lambda *outcome: self._outcomes.append(outcome))
+        self._framed = FramedSocket(self.socket, replies, MAX_MESSAGE_BYTES, local=local)
+        self.socket.settimeout(PATIENCE)
 
-    def send_bytes(self, message):
-        self.socket.sendall(lane.framed(message))
+    def send(self, number, request, session_id=""):
+        """Sends the message, and none of its payloads."""
+        self.socket.sendall(self.codec.request(number, METHOD_OF[type(request)], m.Envelope(session_id), request)[0])
 
-    def send_file(self, call, descriptor):
-        socket.send_fds(self.socket, [lane.HEADER.pack(lane.FILE, 0, call)], [descriptor])
-
-    def read(self, size):
-        """Short if the server has hung up."""
-        data = b""
-        try:
-            while len(data) < size and (more := self.socket.recv(size - len(data))):
-                data += more
-        except ConnectionResetError:
-            pass
-        return data
+    def send_file(self, number, descriptor):
+        socket.send_fds(self.socket, [frames.HEADER.pack(frames.FILE, 0, 0, 0, number)], [descriptor])
 
     def receive(self):
-        """The next message, past any payloads. None if the server has hung up."""
-        while header := self.read(lane.HEADER.size):
-            kind, length, _ = lane.HEADER.unpack(header)
-            body = self.read(length)
-            if kind == lane.MESSAGE:
-                return StreamResponse.FromString(body)
-        return None
+        """The next response or error. None if the server has hung up."""
+        try:
+            while not self._outcomes:
+                assert select.select([self.socket], [], [], PATIENCE)[0], "the server is silent"
+                self._framed.read()
+        except frames.FrameError:
+            return None
+        return self._outcomes.pop(0)[1]
 
     def close(self):
         self.socket.close()

@@ -4,7 +4,7 @@ import itertools
 import secrets
 
 from support.servers import RunningServer
-from tensorsession._cluster.placement import shard_of_key, shard_of_map
+from tensorsession._protocol.placement import shard_of_key, shard_of_map
 from tensorsession_server.cluster import layout
 
 

@@ -15,7 +15,7 @@ from support import every_state
 from support.graphs import const, graph, node
 from support.restarts import StoringServer
 from support.shards import RunningShards
-from tensorsession._codec import encode_tensor
+from tensorsession._protocol.tensors import encode_tensor
 from tensorsession.v1.model_pb2 import LoadModelRequest
 from tensorsession_server.storage.record_file import FORMAT
 

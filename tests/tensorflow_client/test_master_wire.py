@@ -6,7 +6,7 @@ import pytest
 
 import tensorsession as ts
 from support.graphs import const, graph, node
-from tensorsession._codec import decode_tensor, encode_tensor
+from tensorsession._protocol.tensors import decode_tensor, encode_tensor
 from tensorsession.v1 import tensorflow_master_pb2 as pb
 from tensorsession.v1.graph_pb2 import GraphDef
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorsession._arguments import integer
-from tensorsession._arrays import as_array
-from tensorsession._codec import encode_shape, encode_tensor
-from tensorsession._dtypes import TO_WIRE, as_dtype
+from tensorsession._protocol.arguments import integer
+from tensorsession._protocol.arrays import as_array
+from tensorsession._protocol.dtypes import TO_WIRE, as_dtype
+from tensorsession._protocol.tensors import encode_shape, encode_tensor
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1.graph_pb2 import AttrValue
 from tensorsession.v1.tensor_pb2 import TensorShapeProto

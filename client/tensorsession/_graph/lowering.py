@@ -9,11 +9,11 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorsession._graph.value import Node, Value
 from tensorsession.errors import InvalidArgument
-from tensorsession.v1.session_pb2 import RunRequest
+from tensorsession.v1.graph_pb2 import GraphDef
 
 
 class _Definition(NamedTuple):
@@ -82,8 +82,6 @@ class SentNodes:
     def __init__(self) -> None:
         # The values that were given names, so that a run can fetch or feed them by name.
         self.by_name: weakref.WeakValueDictionary[str, Value] = weakref.WeakValueDictionary()
-        # Those of express runs, which hold only while names mean what they did.
-        self.outlines: dict[Any, Any] = {}
         self.epoch = 0
         self._digests: dict[str, str] = {}
         self._token = object()
@@ -92,12 +90,14 @@ class SentNodes:
         """For a server that has restarted, and may have gone back to a snapshot."""
         self.epoch, self._digests, self._token = epoch, {}, object()
 
-    def add_missing(self, lowered: Lowered, request: RunRequest) -> None:
+    def missing(self, lowered: Lowered) -> GraphDef | None:
         if lowered.sent_to is self._token:
-            return
+            return None
+        graph = GraphDef()
         for name, definition in lowered.definitions.items():
             if self._digests.get(name) != definition.digest:
-                request.graph.node.add(name=name, input=definition.inputs).MergeFromString(definition.template)
+                graph.node.add(name=name, input=definition.inputs).MergeFromString(definition.template)
+        return graph if graph.node else None
 
     def mark_sent(self, lowered: Lowered, roots: Sequence[Value]) -> None:
         if lowered.sent_to is self._token:
@@ -105,10 +105,7 @@ class SentNodes:
         self._digests.update({name: definition.digest for name, definition in lowered.definitions.items()})
         for value in (*(reference() for reference in lowered.named), *roots):
             if value is not None and value._node.name:
-                name = f"{value._node.name}:{value._output}"
-                if self.by_name.get(name) is not value:
-                    self.by_name[name] = value
-                    self.outlines.clear()
+                self.by_name[f"{value._node.name}:{value._output}"] = value
         lowered.sent_to = self._token
 
     def resolve(self, name: str) -> Value | str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -11,10 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorsession._arguments import integer
-from tensorsession._arrays import as_array, is_python_value
-from tensorsession._dtypes import DType, as_dtype, dtype_name, kind_of
 from tensorsession._graph.attributes import encode_attr, shape_attr
+from tensorsession._protocol.arguments import integer
+from tensorsession._protocol.arrays import as_array, is_python_value
+from tensorsession._protocol.dtypes import DType, as_dtype, dtype_name, kind_of
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1.graph_pb2 import NodeDef
 
@@ -22,7 +21,6 @@ from tensorsession.v1.graph_pb2 import NodeDef
 _MAX_CONSTANT_ELEMENTS = 64
 _NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/]*")
 BOOL = np.dtype(bool)
-_serials = itertools.count()
 
 
 class Node:
@@ -115,13 +113,12 @@ class Operand(ABC):
 class Value(Operand):
     """An output of a graph node. Get one from `ts.placeholder`, `ts.ops`, or an operator."""
 
-    __slots__ = ("__weakref__", "_dtype", "_node", "_output", "_serial")
+    __slots__ = ("__weakref__", "_dtype", "_node", "_output")
 
     def __init__(self, node: Node, dtype: DType | None, output: int = 0) -> None:
         self._node = node
         self._dtype = dtype
         self._output = output
-        self._serial = next(_serials)  # unlike its id, never that of another value
 
     @property
     def dtype(self) -> DType | None:

@@ -1,1 +1,1 @@
-"""Carries calls to a server: the links, and the connection that outlives them."""
+"""Carries calls to a server: the links, the connections that outlive them, and the drivers of operations."""

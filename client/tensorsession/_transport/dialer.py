@@ -1,78 +1,81 @@
-"""Finds the best link to a server."""
+"""Finds the best link to a server. It blocks, so it runs on a thread."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import random
-from typing import Any, Literal, TypeAlias, get_args
+import time
+from typing import Literal, NamedTuple, TypeAlias
 
-import grpc
-
-from tensorsession._address import Address
-from tensorsession._credentials import Credentials
-from tensorsession._transport import direct_stream
+from tensorsession._protocol import memory
+from tensorsession._protocol.address import Address
+from tensorsession._protocol.channels import find_mismatch
+from tensorsession._protocol.credentials import Credentials
+from tensorsession._protocol.frames import Offer
+from tensorsession._protocol.messages import Hello, ServerInfo
+from tensorsession._transport import framed_link
 from tensorsession._transport.directory import Directory
-from tensorsession._transport.grpc_links import Metadata, StreamLink, UnaryLink, broken_by
-from tensorsession._transport.lane_link import LaneLink
-from tensorsession._transport.link import Deliver, Link, LinkBroken, inherited_links
-from tensorsession._transport.tls import channel_credentials, find_mismatch
-from tensorsession._wire import memory
-from tensorsession._wire.lane import Offer
-from tensorsession._wire.methods import SERVICE
-from tensorsession.errors import Error, FailedPrecondition, InvalidArgument, Unavailable, Unimplemented
-from tensorsession.v1.session_pb2 import GetServerInfoRequest, GetServerInfoResponse
+from tensorsession._transport.grpc_links import GrpcStream, StreamLink, UnaryLink
+from tensorsession._transport.link import Link, LinkBroken
+from tensorsession.errors import FailedPrecondition, InvalidArgument, Unavailable, Unimplemented
 
-Transport: TypeAlias = Literal["auto", "local", "stream", "unary"]
+Transport: TypeAlias = Literal["auto", "local", "tcp", "stream", "unary"]
 
-_LONGEST_ATTEMPT_SECONDS = 3600  # gRPC takes an infinite timeout for one that has passed
 _DIRECTIONS_SECONDS = 1.0
 _NOWHERE = Address("unknown", 0)  # a shard's, until it has started
-_CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
-    # A connection of its own, which starts with no back-off and shares no flow control.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_retries", 0),
-    # Finds a dead server within a minute, even during a blocked call.
-    ("grpc.keepalive_time_ms", 15_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
+# The least that "auto" gives the direct port to accept, and then to answer. A distant server gets longer.
+_ACCEPT_SECONDS, _ANSWER_SECONDS = 0.05, 0.5
+_REMEMBERED_SERVERS = 256
+
+
+class _Found(NamedTuple):
+    """A framed socket that has been reached. Its offer lasts as long as the server does, and needs no gRPC."""
+
+    offer: Offer
+    transport: str
+
+
+# For a forked child, which is slow to ask gRPC.
+_found_before: dict[tuple[Address, Credentials, Transport], _Found] = {}
+
+
+def _forked() -> bool:
+    return GrpcStream.used_in not in (None, os.getpid())
 
 
 class Dialer:
     def __init__(self, address: Address, transport: Transport, credentials: Credentials) -> None:
-        if transport not in get_args(Transport):
-            raise InvalidArgument(f"transport must be one of {get_args(Transport)}, not {transport!r}")
         self.address = address
+        self.transport = transport
+        self.reached = False
         # Set once the server has said that it is a shard. From then on, only that shard will do, wherever it is.
         self.directory: Directory | None = None
         self.shard = 0
         self._first_address = address
-        self._transport = transport
-        self._token = credentials.token
-        self._tls = credentials.tls
-        self._metadata: Metadata = (("authorization", f"Bearer {credentials.token}"),) if credentials.token else ()
-        self._reached = False
-        self._offer: Offer | None = None
+        self._credentials = credentials
+        self._found: _Found | None = None
+        self._reached_framed = False
+        self._stream_only_in = 0  # the epoch of a server whose framed socket cannot be reached
 
     def to_shard(self, directory: Directory, shard: int) -> Dialer:
         """A dialer with the same settings."""
-        dialer = Dialer(directory.address(shard) or _NOWHERE, self._transport, Credentials(self._token, self._tls))
-        dialer.directory, dialer.shard, dialer._reached = directory, shard, True
+        dialer = Dialer(directory.address(shard) or _NOWHERE, self.transport, self._credentials)
+        dialer.directory, dialer.shard, dialer.reached = directory, shard, True
+        dialer._found = self._found if (directory, shard) == (self.directory, self.shard) else None
         return dialer
 
-    def dial(self, client: str, deliver: Deliver, timeout: float) -> Link:
+    def dial(self, hello: Hello, timeout: float) -> Link:
         """One attempt, at each address that the server may have. Raises LinkBroken."""
         tried = {self.address}
         while True:
             try:
-                return self._dial(client, deliver, timeout)
+                return self._dial(hello, timeout)
             except LinkBroken as broken:
                 if self.directory is None or broken.refusal is not None:
                     raise
-                self._ask_for_directions(self.directory)
+                self._ask_for_directions(self.directory, hello)
                 listed = self.directory.address(self.shard)
                 untried = [each for each in (listed, self._first_address) if each and each not in tried]
                 self.address = untried[0] if untried else listed or self.address
@@ -80,83 +83,112 @@ class Dialer:
                     raise
                 tried.add(self.address)
 
-    def _dial(self, client: str, deliver: Deliver, timeout: float) -> Link:
+    def _dial(self, hello: Hello, timeout: float) -> Link:
         if self.address == _NOWHERE:
             raise LinkBroken(f"shard {self.shard} has not said where it is")
-        timeout = min(timeout, _LONGEST_ATTEMPT_SECONDS)
-        if self._offer is not None:  # it lasts as long as the server does, and needs no gRPC, which a fork may lack
+        key = self.address, self._credentials, self.transport
+        if found := self._found or (_found_before.get(key) if _forked() else None):
             with contextlib.suppress(LinkBroken):
-                return LaneLink(self._offer, client, deliver, timeout)
-            self._offer = None
-        if any(link.transport != "local" for link in inherited_links):
-            message = (
-                "this process was forked from one with a gRPC connection, and gRPC may crash if it is used here; start "
-                'workers with multiprocessing.get_context("spawn"), or connect only after the fork'
-            )
-            raise LinkBroken(message, FailedPrecondition(message, "FORKED_PROCESS"))
+                link = self._connect(found, hello, timeout, timeout)
+                self._note(link.info)
+                self._found = found
+                return link
+            self._found = None
+        started = time.monotonic()
+        stream = self._open_stream(self.address, hello, timeout)
         try:
-            channel = self.open_channel()
-        except InvalidArgument as error:  # the TLS files are read each time, as they may have been renewed
-            raise LinkBroken(error.message, None if self._reached else error) from None
-        try:
-            offer = self._ask_for_lane(channel, timeout)
-            self._reached = True
-            if offer is not None:
-                with contextlib.suppress(LinkBroken):
-                    link = LaneLink(offer, client, deliver, timeout)
-                    self._offer = offer
-                    channel.close()
-                    return link
-            if self._transport == "local":
-                message = f"the server at {self.address} has no local lane that this process can reach"
-                raise LinkBroken(message, FailedPrecondition(f"{message}; use transport='auto'", "NO_LOCAL_LANE"))
-            stream = direct_stream.DirectStreamLink if direct_stream.AVAILABLE else StreamLink
-            return (UnaryLink if self._transport == "unary" else stream)(channel, self._metadata, client, deliver)
+            self._note(stream.info)
+            if self.transport in ("stream", "unary") or stream.info.epoch == self._stream_only_in:
+                return stream
+            framed = self._try_framed(Offer.decode(stream.info.direct), hello, time.monotonic() - started, timeout)
         except BaseException:
-            channel.close()
+            stream.close_now()
             raise
+        if framed is None:
+            self._stream_only_in = stream.info.epoch
+            return stream
+        stream.close_now()
+        if len(_found_before) >= _REMEMBERED_SERVERS:
+            _found_before.clear()
+        self._found = _found_before[key] = framed[1]
+        return framed[0]
 
-    def open_channel(self, address: Address | None = None) -> grpc.Channel:
-        address = address or self.address
-        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
-        if self._tls is None:
-            return grpc.insecure_channel(f"dns:///{address}", options)
-        renamed = [("grpc.ssl_target_name_override", self._tls.server_name)] if self._tls.server_name else []
-        return grpc.secure_channel(f"dns:///{address}", channel_credentials(self._tls), [*options, *renamed])
-
-    def find_mismatch(self) -> Error | None:
-        return find_mismatch(self.address, self._tls)
-
-    def _ask_for_lane(self, channel: grpc.Channel, timeout: float) -> Offer | None:
+    def _open_stream(self, address: Address, hello: Hello, timeout: float) -> StreamLink:
         try:
-            info = self._ask(channel, timeout, local_lane=memory.HAS_FILES and self._transport in ("auto", "local"))
-            self._note_shard(info)
-            return Offer.decode(info.local_lane)
-        except grpc.RpcError as failure:
-            broken = broken_by(failure)
-        if isinstance(broken.refusal, Unimplemented):
-            broken.refusal = Unavailable(f"the gRPC server at {self.address} is not a tensorsession server")
-        elif broken.refusal is None and not self._reached:
-            broken.refusal = self.find_mismatch()
-        raise broken
+            if _forked():
+                from tensorsession._transport.relay import RelayedStream
 
-    def _ask(self, channel: grpc.Channel, timeout: float, *, local_lane: bool = False) -> GetServerInfoResponse:
-        ask: Any = channel.unary_unary(f"/{SERVICE}/GetServerInfo", None, GetServerInfoResponse.FromString)
-        request = GetServerInfoRequest(local_lane=local_lane).SerializeToString()
-        return ask(request, timeout=timeout, metadata=self._metadata)  # type: ignore[no-any-return]
+                link, timeout = StreamLink(RelayedStream(address, self._credentials)), timeout + 30  # to start Python
+            else:
+                link = (UnaryLink if self.transport == "unary" else StreamLink)(GrpcStream(address, self._credentials))
+        except InvalidArgument as error:  # a TLS file may be in the middle of its renewal
+            raise LinkBroken(error.message, None if self.reached else error) from None
+        try:
+            link.greet(Hello(hello.client, hello.group, direct=self.transport not in ("stream", "unary")), timeout)
+        except LinkBroken as broken:
+            link.close_now()
+            if isinstance(broken.refusal, Unimplemented):
+                broken.refusal = Unavailable(f"the gRPC server at {address} is not a tensorsession server")
+            elif broken.refusal is None and not self.reached:
+                broken.refusal = find_mismatch(address, self._credentials.tls)
+            raise
+        return link
 
-    def _note_shard(self, info: GetServerInfoResponse) -> None:
+    def _try_framed(self, offer: Offer | None, hello: Hello, took: float, timeout: float) -> tuple[Link, _Found] | None:
+        """gRPC `took` several round trips, so a port that is silent for as long again is behind a firewall."""
+        insists, cause = self.transport != "auto", "it has none"
+        for transport in (self.transport,) if insists else ("local", "tcp"):
+            if offer is not None and (offer.port if transport == "tcp" else offer.local_address and memory.HAS_FILES):
+                patience = min(timeout, max(_ACCEPT_SECONDS, took)), min(timeout, max(_ANSWER_SECONDS, 2 * took))
+                try:
+                    found = _Found(offer, transport)
+                    return self._connect(found, hello, *((timeout, timeout) if insists else patience)), found
+                except LinkBroken as broken:
+                    cause = str(broken)
+        if not insists:
+            return None
+        what = "local socket" if self.transport == "local" else "direct port"
+        message = f"the server at {self.address} has no {what} that this process can reach ({cause})"
+        advice = f"{message}; use transport='auto'"
+        if self.transport == "local":
+            refusal = FailedPrecondition(advice, "NO_LOCAL_LANE")
+        else:
+            refusal = FailedPrecondition(advice, "NO_DIRECT_PORT")
+        raise LinkBroken(message, None if self._reached_framed else refusal)  # then the server may be stopping
+
+    def _connect(self, found: _Found, hello: Hello, to_accept: float, to_answer: float) -> Link:
+        if found.transport == "local":
+            link = framed_link.connect_locally(found.offer, max(to_answer, 5))
+        else:
+            link = framed_link.connect_by_tcp(
+                found.offer, self.address.host, self._credentials.tls, to_accept, to_answer
+            )
+        try:
+            link.greet(hello, max(to_answer, 5))
+        except LinkBroken:
+            link.close()
+            raise
+        self._reached_framed = True
+        return link
+
+    def _note(self, info: ServerInfo) -> None:
+        cluster = info.cluster
         if self.directory is not None:
-            if (info.cluster.id, info.cluster.shard) != (self.directory.id, self.shard):
+            if cluster is None or (cluster.id, cluster.shard) != (self.directory.id, self.shard):
                 raise LinkBroken(f"the server at {self.address} is no longer shard {self.shard} of the same cluster")
-        elif info.HasField("cluster") and not self._reached:
-            self.directory, self.shard = Directory(info.cluster.id, info.cluster.addresses), info.cluster.shard
-            if self._tls is not None:  # the others are known by address, and must prove the name that this one did
-                self._tls = dataclasses.replace(self._tls, server_name=self._tls.server_name or self.address.host)
+        elif cluster is not None and not self.reached:
+            self.directory, self.shard = Directory(cluster.id, cluster.addresses), cluster.shard
+            if tls := self._credentials.tls:  # the others are known by address, and must prove the name that this did
+                tls = dataclasses.replace(tls, server_name=tls.server_name or self.address.host)
+                self._credentials = Credentials(self._credentials.token, tls)
+        self.reached = True
 
-    def _ask_for_directions(self, directory: Directory) -> None:
+    def _ask_for_directions(self, directory: Directory, hello: Hello) -> None:
         """Asks one of the other shards where this one is now."""
         others = [directory.address(shard) for shard in range(directory.count) if shard != self.shard]
         if known := [address for address in others if address]:
-            with contextlib.suppress(grpc.RpcError, Error), self.open_channel(random.choice(known)) as channel:
-                directory.learn(self._ask(channel, _DIRECTIONS_SECONDS).cluster, self.shard)
+            with contextlib.suppress(LinkBroken):
+                link = self._open_stream(random.choice(known), Hello(hello.client), _DIRECTIONS_SECONDS)
+                link.close_now()
+                if link.info.cluster is not None:
+                    directory.learn(link.info.cluster, self.shard)

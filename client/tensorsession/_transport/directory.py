@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tensorsession._address import Address
-from tensorsession.v1.cluster_pb2 import ClusterInfo
+from tensorsession._protocol.address import Address
+from tensorsession._protocol.messages import ClusterInfo
 
 
 class Directory:

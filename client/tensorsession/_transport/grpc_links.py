@@ -1,167 +1,176 @@
-"""The links over gRPC: the stream, and unary calls."""
+"""The links over gRPC: the stream, and unary calls.
+
+Threads of their own do all that touches grpcio, which is not safe against Ctrl-C or a call from a signal handler.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import os
 import queue
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import grpc
 
-from tensorsession import errors
-from tensorsession._dtypes import Array
-from tensorsession._transport.link import Answer, Deliver, Inbox, Link, LinkBroken, cancellation, hello
-from tensorsession._wire import memory
-from tensorsession._wire.methods import DRAINING, ERROR_DOMAIN, SERVICE, Method, as_chunk, envelope
-from tensorsession._wire.pacing import Pacer
-from tensorsession._wire.transfer import Outbox
-from tensorsession.v1.stream_pb2 import Pace, StreamRequest
-
-Metadata: TypeAlias = tuple[tuple[str, str], ...]
-
-# What gRPC reports when a connection is lost.
-_BREAKS = {grpc.StatusCode[name] for name in ("UNAVAILABLE", "CANCELLED", "UNKNOWN", "INTERNAL", "DEADLINE_EXCEEDED")}
-
-
-def error_of(failure: Any) -> tuple[errors.Error, bool]:
-    """A failed gRPC call's error, and whether that is the server's answer, and not a broken connection."""
-    from google.rpc import error_details_pb2
-    from grpc_status import rpc_status
-
-    info = error_details_pb2.ErrorInfo()
-    with contextlib.suppress(ValueError):
-        status = rpc_status.from_call(failure) if failure.trailing_metadata() else None
-        for detail in status.details if status else ():
-            detail.Unpack(info)
-    code = failure.code()
-    answered = code != grpc.StatusCode.UNAVAILABLE and (info.domain == ERROR_DOMAIN or code not in _BREAKS)
-    return errors._from_status(code.value[0], failure.details() or "", info.reason), answered
+from tensorsession._protocol import memory, protobuf
+from tensorsession._protocol.address import Address
+from tensorsession._protocol.channels import error_of, metadata_for, open_channel
+from tensorsession._protocol.codec import Encoded
+from tensorsession._protocol.credentials import Credentials
+from tensorsession._protocol.frames import too_large
+from tensorsession._protocol.messages import Envelope
+from tensorsession._protocol.methods import DRAINING, SERVICE, Method
+from tensorsession._protocol.payloads import Outbox
+from tensorsession._protocol.stream import StreamCodec, serialized
+from tensorsession._transport.background import start_thread
+from tensorsession._transport.link import Deliver, Link, LinkBroken, Replies
+from tensorsession.errors import Cancelled, Error
 
 
-def broken_by(failure: Any) -> LinkBroken:
-    error, answered = error_of(failure)
-    return LinkBroken(error.message, error if answered else None)
+class Stream(Protocol):
+    def exchange(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+        """Sends the requests as flow control has room for them, and gives what comes. It ends by LinkBroken."""
+
+    def close(self) -> None: ...
+
+
+class GrpcStream:
+    """The `Stream` RPC, on a channel of its own."""
+
+    used_in: int | None = None  # the first process, of this one and those that it was forked from, to have had one
+
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        GrpcStream.used_in = GrpcStream.used_in or os.getpid()
+        self.channel = open_channel(address, credentials.tls)
+        self.metadata = metadata_for(credentials.token)
+
+    def exchange(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+        try:
+            stub: Any = self.channel.stream_stream(f"/{SERVICE}/Stream")
+            yield from stub(requests, metadata=self.metadata)
+        except grpc.RpcError as failure:
+            error, answered = error_of(failure)
+            raise LinkBroken(error.message, error if answered else None) from None
+        except ValueError:  # the channel is closed
+            pass
+        raise LinkBroken("the stream has ended")
+
+    def close(self) -> None:
+        self.channel.close()
 
 
 class StreamLink(Link):
     transport = "stream"
 
-    def __init__(self, channel: grpc.Channel, metadata: Metadata, client: str, deliver: Deliver) -> None:
-        self._channel = channel
-        self._inbox = Inbox(self, deliver)
-        self._outbox: Outbox[bytes] = Outbox()
-        self._pacer = Pacer(self._outbox, StreamRequest)
-        self._queueing = threading.RLock()  # guards both
-        self._closed = False
-        self._outbox.add_message(hello(client))
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._stream_codec = StreamCodec()
+        self._outgoing: queue.SimpleQueue[Callable[[Outbox[bytes]], object] | None] = queue.SimpleQueue()
+        self._incoming: queue.SimpleQueue[tuple[int, Any] | LinkBroken] = queue.SimpleQueue()
+        self._deliver: Deliver = lambda *_: None
+        self._wake: Callable[[], object] = lambda: None
+        self._broken: LinkBroken | None = None
+        self._moved_bytes = 0
+        super().__init__(self._stream_codec)
         memory.keep_chunk_buffers()
-        self._open(metadata)
-        while not self.epoch:
-            StreamLink.receive(self)
+        start_thread(self._read)
 
     @property
     def moved_bytes(self) -> int:
-        return self._pacer.sent_bytes + self._pacer.read_bytes
+        return self._moved_bytes
 
-    def send(self, call: int, method: Method, body: bytes, payloads: Sequence[Array], *, may_block: bool) -> None:
-        self.send_message([envelope(call, method, body, payloads)], may_block=may_block)
-        if payloads:
-            with self._queueing:
-                self._outbox.add_transfer(call, self._pacer.chunks(call, payloads))
-            self._wake()
+    def deliver_to(self, deliver: Deliver) -> None:
+        self._deliver = deliver
 
-    def send_message(self, parts: list[bytes | memoryview], *, may_block: bool) -> None:
-        if self._closed or not self._is_open():
-            self.close()
-            raise LinkBroken("the stream has ended")
-        with self._queueing:
-            self._outbox.add_message(b"".join(parts))
-        self._wake()
+    def check(self) -> None:
+        if self._broken is not None:
+            raise LinkBroken(str(self._broken))
 
-    def stop_payloads(self, call: int) -> None:
-        with self._queueing:
-            self._outbox.drop(call)
+    def stop_payloads(self, number: int) -> None:
+        self._outgoing.put(lambda outbox: outbox.drop(number))
 
-    def cancel(self, call: int) -> None:
-        with self._queueing:
-            self._outbox.drop(call)
-            self._outbox.add_message(cancellation(call))
-        self._wake()
-
-    def follow(self, pace: Pace) -> None:
-        with self._queueing:
-            self._pacer.on = self._inbox.paced = pace.on
-            self._pacer.confirm(pace.read_bytes)
-            self._pacer.note_read(0)
-        self._wake()
-
-    def receive(self) -> bool:
+    def wait(self, timeout: float) -> bool:
         try:
-            if self._closed:
-                raise StopIteration
-            message = self._next_message()
-            self._note_read(len(message))
-            chunk = as_chunk(message)
-            if chunk is None:
-                self._inbox.on_message(message)
-            else:
-                self._inbox.on_chunk_data(*chunk)
-        except BaseException as error:
-            closed_here = self._closed
-            self.close()  # gRPC cannot resume a read that Ctrl-C ended
-            if isinstance(error, grpc.RpcError) and not closed_here:
-                raise broken_by(error) from None
-            if isinstance(error, grpc.RpcError | StopIteration | ValueError):  # ValueError: the channel is closed
-                raise LinkBroken("the stream has ended") from None
-            raise
+            news = self._incoming.get(timeout=timeout)
+        except queue.Empty:
+            return False
+        if isinstance(news, LinkBroken):
+            raise news
+        self._deliver(*news)
         return True
 
+    def watch(self, loop: asyncio.AbstractEventLoop, on_break: Callable[[LinkBroken], None]) -> None:
+        def drain() -> None:
+            try:
+                while not self._incoming.empty():
+                    self.wait(0)
+            except BaseException as error:
+                on_break(error if isinstance(error, LinkBroken) else LinkBroken("the loop was interrupted"))
+                if not isinstance(error, LinkBroken):
+                    raise
+
+        self._wake = lambda: loop.call_soon_threadsafe(drain)
+        self._wake()
+
     def close(self) -> None:
-        self._closed = True
-        self._end()
-        self._channel.close()
-        with self._queueing:
-            self._outbox.clear()
+        if self.pid == os.getpid():
+            self._break(LinkBroken("the connection was closed"))
+            self._outgoing.put(None)
+            start_thread(self._stream.close)
 
-    def _next_request(self) -> bytes | None:
-        with self._queueing:
-            return self._pacer.pop()
+    def close_now(self) -> None:
+        """Returns once gRPC has let go, so that a fork finds none of its threads at work."""
+        self._outgoing.put(None)
+        self._stream.close()
 
-    def _note_read(self, size: int) -> None:
-        with self._queueing:
-            self._pacer.note_read(size)
-        if self._pacer.on:
+    def disown(self) -> None:
+        if not isinstance(self._stream, GrpcStream):
+            self._stream.close()
+
+    def _write(self, number: int, encoded: Encoded | tuple[bytes, None]) -> None:
+        self.check()
+        message, payloads = encoded
+
+        def add(outbox: Outbox[bytes]) -> None:
+            outbox.add_message(message)
+            if payloads is not None and payloads.parts:
+                outbox.add_transfer(number, self._codec.pieces(number, payloads.parts))
+
+        self._outgoing.put(add)
+
+    def _post(self, news: tuple[int, Any] | LinkBroken) -> None:
+        self._incoming.put(news)
+        with contextlib.suppress(RuntimeError):  # its loop has closed
             self._wake()
 
-    # The rest is the stream itself, by grpcio's public calls.
-
-    def _open(self, metadata: Metadata) -> None:
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        stub: Any = self._channel.stream_stream(f"/{SERVICE}/Stream")
-        self._stream = stub(self._requests(), metadata=metadata)
-
-    def _is_open(self) -> bool:
-        return not self._stream.done()
-
-    def _wake(self) -> None:
-        self._news.put(None)
-
-    def _next_message(self) -> bytes:
-        return next(self._stream)  # type: ignore[no-any-return]
-
-    def _end(self) -> None:
-        self._wake()
-        self._stream.cancel()
+    def _break(self, broken: LinkBroken) -> None:
+        if self._broken is None:
+            self._broken = broken
+            self._post(broken)
 
     def _requests(self) -> Iterator[bytes]:
-        """Runs on a thread of gRPC's, which asks for each message when flow control has room for it."""
-        while not self._closed:
-            if (message := self._next_request()) is None:
-                self._news.get()
-            else:
+        outbox: Outbox[bytes] = Outbox()
+        while True:
+            while not (outbox and self._outgoing.empty()):
+                if (change := self._outgoing.get()) is None:
+                    return
+                change(outbox)
+                del change  # or an idle stream would keep its tensors
+            if (message := outbox.pop()) is not None:
+                self._moved_bytes += len(message)
                 yield message
+                del message
+
+    def _read(self) -> None:
+        replies = Replies(self._codec, lambda number, outcome: self._post((number, outcome)))
+        try:
+            for message in self._stream.exchange(self._requests()):
+                self._moved_bytes += len(message)
+                self._stream_codec.feed(message, replies)
+        except Exception as error:
+            self._break(error.with_traceback(None) if isinstance(error, LinkBroken) else LinkBroken(str(error)))
 
 
 class UnaryLink(StreamLink):
@@ -169,43 +178,54 @@ class UnaryLink(StreamLink):
 
     transport = "unary"
 
-    def __init__(self, channel: grpc.Channel, metadata: Metadata, client: str, deliver: Deliver) -> None:
-        super().__init__(channel, metadata, client, deliver)
-        self.express = False
-        self._metadata = metadata
-        self._deliver = deliver
-        self._calls: dict[int, Any] = {}
-        self._finished: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        self._stream.add_done_callback(lambda stream: self._finished.put((-1, stream)))
+    def __init__(self, stream: GrpcStream) -> None:
+        self._grpc = stream
+        self._calls: dict[int, tuple[Method, Any]] = {}
+        super().__init__(stream)
 
-    def send(self, call: int, method: Method, body: bytes, payloads: Sequence[Array], *, may_block: bool) -> None:
-        try:
-            if self._closed or self._stream.done():
-                raise ValueError
-            stub: Any = self._channel.unary_unary(f"/{SERVICE}/{method.name}", None, method.response.FromString)
-            future = self._calls[call] = stub.future(body, metadata=self._metadata)
-        except ValueError:
-            raise LinkBroken("the connection has ended") from None
-        future.add_done_callback(lambda _: self._finished.put((call, future)))
+    def send(self, number: int, method: Method, envelope: Envelope, request: Any) -> int:
+        future, size = self._start(method, envelope, request)
+        self._calls[number] = method, future
+        future.add_done_callback(lambda _: self._finish(number))
+        return size
 
-    def cancel(self, call: int) -> None:
-        if (future := self._calls.get(call)) is not None:
+    def cancel(self, number: int, withdrawal: Envelope) -> None:
+        """To cancel the gRPC call would lose a reply that is on its way."""
+        method, future = self._calls.get(number, (None, None))
+        if method is not None and withdrawal.call_id is not None:
+            asking, _ = self._start(method, withdrawal, None)
+            asking.add_done_callback(lambda _: asking)  # a call that is dropped is cancelled
+        elif future is not None:
             future.cancel()
 
-    def receive(self) -> bool:
-        if self._closed:
-            raise LinkBroken("the connection has ended")
-        call, future = self._finished.get()
-        self._calls.pop(call, None)
-        if call < 0 or self._closed:
-            raise LinkBroken("the connection has ended")
+    def _start(self, method: Method, envelope: Envelope, request: Any) -> tuple[Any, int]:
+        self.check()
+        binding = protobuf.BINDINGS[method]
+        proto = binding.request()
+        if request is not None:
+            protobuf.write(request, proto)
+        protobuf.write_envelope(method, envelope, proto)
+        if len(message := serialized(proto)) > self.info.max_message_bytes:
+            raise too_large(len(message), self.info.max_message_bytes)
+        try:
+            stub: Any = self._grpc.channel.unary_unary(f"/{SERVICE}/{method.name}", None, binding.response.FromString)
+            return stub.future(message, metadata=self._grpc.metadata), len(message)
+        except ValueError:
+            raise LinkBroken("the connection has ended") from None
+
+    def _finish(self, number: int) -> None:
+        method, future = self._calls.pop(number)
+        outcome: Any
         if future.cancelled():
-            self._deliver(call, errors.Cancelled("the call was cancelled"))
+            outcome = Cancelled("the call was cancelled")
         elif future.code() == grpc.StatusCode.OK:
-            self._deliver(call, Answer(future.result(), ()))
+            try:
+                outcome = protobuf.read(method.response, future.result(), protobuf.Source(writable=True))
+            except Error as error:
+                outcome = error
         else:
-            error, answered = error_of(future)
-            if not answered and error.reason not in (DRAINING, "CALL_INTERRUPTED", "CONNECTION_LOST"):
-                raise LinkBroken(error.message)
-            self._deliver(call, error)
-        return True
+            outcome, answered = error_of(future)
+            if not answered and outcome.reason not in (DRAINING, "CALL_INTERRUPTED", "CONNECTION_LOST"):
+                self._break(LinkBroken(outcome.message))
+                return
+        self._post((number, outcome))

@@ -2,145 +2,138 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from tensorsession import errors
-from tensorsession._dtypes import Array
-from tensorsession._wire import express
-from tensorsession._wire.methods import METHODS_BY_FIELD, Method
-from tensorsession._wire.transfer import Arrival, Receiver
-from tensorsession.v1 import stream_pb2 as pb
+from tensorsession._protocol.codec import Codec, Encoded, Receiver
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.frames import too_large
+from tensorsession._protocol.messages import Envelope, Hello, ServerInfo
+from tensorsession._protocol.methods import HELLO, MAX_MESSAGE_BYTES, Method
+from tensorsession.errors import Error
 
-HELLO_CALL = 0
-
-
-class Answer(NamedTuple):
-    message: Any
-    payloads: Sequence[Array]
-
-
-Deliver: TypeAlias = Callable[[int, Answer | errors.Error], None]
+# Takes a call's number, and its response or error.
+Deliver: TypeAlias = Callable[[int, Any], object]
+_FRAMING_BYTES = 16
 
 
 class LinkBroken(Exception):
     """`refusal` is set if the server said why, and would say the same again."""
 
-    def __init__(self, cause: str, refusal: errors.Error | None = None) -> None:
+    def __init__(self, cause: str, refusal: Error | None = None) -> None:
         super().__init__(cause)
         self.refusal = refusal
 
 
+class Replies(Receiver):
+    """Turns what arrives into the outcomes of calls."""
+
+    writable = True
+
+    def __init__(self, codec: Codec[Any], deliver: Deliver) -> None:
+        super().__init__()
+        self.deliver = deliver
+        self._decode = codec.decode
+
+    def on_message(self, number: int, method: Method, envelope: Envelope, body: Any, size: int) -> None:
+        if not envelope.payload_sizes:
+            self.deliver(number, self._decode(method.response, body, ()))
+            return
+
+        def arrived(payloads: Sequence[Array]) -> None:
+            self.deliver(number, self._decode(method.response, body, payloads))
+
+        self.expect(number, envelope.payload_sizes, arrived)
+
+    def on_error(self, number: int, error: Error) -> None:
+        self._arriving.pop(number, None)
+        self.deliver(number, error)
+
+    def on_cancel(self, number: int) -> None:
+        pass
+
+
 class Link(ABC):
-    """Any thread may send. One thread at a time receives."""
+    """One thread uses it: by `wait`, or by an event loop after `watch`. Its methods raise LinkBroken."""
 
     transport: str
-    epoch = 0
-    max_message_bytes = 0
-    express = False
+    info = ServerInfo("", MAX_MESSAGE_BYTES, 0)
+
+    def __init__(self, codec: Codec[Any]) -> None:
+        self.pid = os.getpid()
+        self._codec = codec
+        _links.add(self)
+
+    def greet(self, hello: Hello, timeout: float) -> None:
+        answers: list[Any] = []
+        self.deliver_to(lambda _, outcome: answers.append(outcome))
+        self._write(0, self._codec.request(0, HELLO, Envelope(), hello))
+        while not answers:
+            if not self.wait(timeout):
+                raise LinkBroken("the server did not answer in time")
+        if isinstance(answers[0], Error):
+            raise LinkBroken(answers[0].message)
+        self.info = answers[0]
+
+    def send(self, number: int, method: Method, envelope: Envelope, request: Any) -> int:
+        """Returns the size of the call. If it raises, the server cannot have got it."""
+        encoded = message, payloads = self._codec.request(number, method, envelope, request)
+        if len(message) + _FRAMING_BYTES > self.info.max_message_bytes:
+            raise too_large(len(message), self.info.max_message_bytes)
+        self._write(number, encoded)
+        return len(message) + sum(payloads.sizes)
+
+    def cancel(self, number: int, withdrawal: Envelope) -> None:
+        """The call still gets its one outcome."""
+        self.stop_payloads(number)
+        self._write(number, (self._codec.cancellation(number), None))
+
+    @property
+    @abstractmethod
+    def moved_bytes(self) -> int:
+        """A count that grows while a large tensor goes either way."""
 
     @abstractmethod
-    def send(self, call: int, method: Method, body: bytes, payloads: Sequence[Array], *, may_block: bool) -> None:
-        """Raises LinkBroken only if the server cannot have got the call."""
+    def deliver_to(self, deliver: Deliver) -> None: ...
 
     @abstractmethod
-    def send_message(self, parts: list[bytes | memoryview], *, may_block: bool) -> None:
-        """As `send`, for a whole StreamRequest."""
+    def check(self) -> None:
+        """Raises if it has broken while nobody was reading."""
 
     @abstractmethod
-    def stop_payloads(self, call: int) -> None:
-        """Sends no more of the call's payloads."""
+    def stop_payloads(self, number: int) -> None: ...
 
     @abstractmethod
-    def cancel(self, call: int) -> None:
-        """The call still gets its one answer."""
+    def wait(self, timeout: float) -> bool:
+        """Writes what is queued, and delivers what comes. False if the time passed with nothing to do."""
 
     @abstractmethod
-    def receive(self) -> bool:
-        """Waits for news, and delivers the answers that it completes. False if a second passed with none."""
+    def watch(self, loop: asyncio.AbstractEventLoop, on_break: Callable[[LinkBroken], None]) -> None:
+        """Has the loop do what `wait` does, until it breaks."""
 
     @abstractmethod
     def close(self) -> None:
-        """Safe from any thread, and twice."""
+        """Safe from any thread, and twice. Its user then finds it broken."""
 
-    def follow(self, pace: pb.Pace) -> None:  # noqa: B027
-        """Only a stream is paced."""
-
-    def disown(self) -> None:  # noqa: B027
+    @abstractmethod
+    def disown(self) -> None:
         """In a forked child: lets go, without disturbing the parent's use."""
 
-
-# Links from before a fork. Finalizing gRPC's objects in the child could hang it, or end the parent's calls.
-inherited_links: list[Link] = []
-
-
-def hello(client: str) -> bytes:
-    return pb.StreamRequest(id=HELLO_CALL, hello=pb.Hello(client=client, follows_pace=True)).SerializeToString()
+    @abstractmethod
+    def _write(self, number: int, encoded: Encoded | tuple[bytes, None]) -> None: ...
 
 
-def cancellation(call: int) -> bytes:
-    return pb.StreamRequest(id=call, cancel=True).SerializeToString()
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+# Never finalized in a forked child, where that could hang it, or end the parent's calls.
+inherited: list[object] = []
 
 
-class Inbox(Receiver):
-    """Puts a stream's messages and payloads together into answers."""
-
-    def __init__(self, link: Link, deliver: Deliver) -> None:
-        self._link = link
-        self._deliver = deliver
-        self._arriving: dict[int, tuple[Any, Arrival]] = {}
-
-    def on_message(self, message: bytes | memoryview) -> None:
-        if message[0] == express.TAG:
-            self._deliver(express.REPLY.unpack_from(message)[4], Answer(message, ()))
-            return
-        reply = pb.StreamResponse.FromString(message)  # type: ignore[arg-type]
-        call, body = reply.id, reply.WhichOneof("body")
-        if body in METHODS_BY_FIELD:
-            if reply.payload_sizes:
-                self._arriving[call] = getattr(reply, body), Arrival(reply.payload_sizes[:])
-            elif call != HELLO_CALL:
-                self._deliver(call, Answer(getattr(reply, body), ()))
-            else:
-                self._link.max_message_bytes = reply.get_server_info.max_message_bytes
-                self._link.express = reply.get_server_info.express_version == express.VERSION
-                self._link.epoch = reply.get_server_info.epoch
-        elif body == "chunk":
-            self.on_chunk_data(call, reply.chunk)
-        elif body == "pace":
-            self._link.follow(reply.pace)
-        elif body == "error":
-            self._fail(call, errors._from_status(reply.error.code, reply.error.message, reply.error.reason))
-
-    def chunk_space(self, call: int, length: int) -> memoryview | None:
-        try:
-            return self._arriving[call][1].space(length, self.paced) if call in self._arriving else None
-        except MemoryError as error:
-            self._fail(call, errors.ResourceExhausted(f"this process has no memory for the reply: {error}"))
-            return None
-
-    def on_chunk(self, call: int, length: int) -> None:
-        self._arriving[call][1].advance(length)
-        self._deliver_if_whole(call)
-
-    def on_file(self, call: int, descriptor: int) -> None:
-        if descriptor < 0:
-            self._fail(call, errors.ResourceExhausted("this process is out of file descriptors; raise `ulimit -n`"))
-        elif call in self._arriving:
-            self._arriving[call][1].add_file(descriptor, writable=True)
-            self._deliver_if_whole(call)
-        else:
-            os.close(descriptor)
-
-    def _deliver_if_whole(self, call: int) -> None:
-        message, arrival = self._arriving[call]
-        if arrival.complete:
-            del self._arriving[call]
-            self._deliver(call, Answer(message, arrival.payloads))
-
-    def _fail(self, call: int, error: errors.Error) -> None:
-        self._arriving.pop(call, None)
-        self._link.stop_payloads(call)
-        self._deliver(call, error)
+def disown_all() -> None:
+    for link in list(_links):
+        link.disown()
+        inherited.append(link)
+    _links.clear()

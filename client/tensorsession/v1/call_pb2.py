@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorsession/v1/call.proto\x12\x10tensorsession.v1\"^\n\x06\x43\x61llId\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1a\n\x12\x61\x63knowledged_below\x18\x03 \x01(\x04\x12\x16\n\x0eretry_of_epoch\x18\x04 \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorsession/v1/call.proto\x12\x10tensorsession.v1\"p\n\x06\x43\x61llId\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1a\n\x12\x61\x63knowledged_below\x18\x03 \x01(\x04\x12\x16\n\x0eretry_of_epoch\x18\x04 \x01(\x04\x12\x10\n\x08withdraw\x18\x05 \x01(\x08\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,5 +33,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z tensorsession/v1;tensorsessionv1'
   _globals['_CALLID']._serialized_start=49
-  _globals['_CALLID']._serialized_end=143
+  _globals['_CALLID']._serialized_end=161
 # @@protoc_insertion_point(module_scope)

@@ -15,26 +15,32 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GetServerInfoRequest(_message.Message):
-    __slots__ = ("local_lane",)
+    __slots__ = ("local_lane", "direct")
     LOCAL_LANE_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     local_lane: bool
-    def __init__(self, local_lane: bool = ...) -> None: ...
+    direct: bool
+    def __init__(self, local_lane: bool = ..., direct: bool = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "max_message_bytes", "local_lane", "express_version", "cluster", "epoch")
+    __slots__ = ("version", "max_message_bytes", "local_lane", "express_version", "cluster", "direct", "window_bytes", "epoch")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_LANE_FIELD_NUMBER: _ClassVar[int]
     EXPRESS_VERSION_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     version: str
     max_message_bytes: int
     local_lane: bytes
     express_version: int
     cluster: _cluster_pb2.ClusterInfo
+    direct: bytes
+    window_bytes: int
     epoch: int
-    def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., express_version: _Optional[int] = ..., cluster: _Optional[_Union[_cluster_pb2.ClusterInfo, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., express_version: _Optional[int] = ..., cluster: _Optional[_Union[_cluster_pb2.ClusterInfo, _Mapping]] = ..., direct: _Optional[bytes] = ..., window_bytes: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class CreateSessionRequest(_message.Message):
     __slots__ = ("graph", "lease", "renew_interval", "call_id")

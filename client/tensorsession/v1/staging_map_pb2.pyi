@@ -139,20 +139,22 @@ class MapPutResponse(_message.Message):
     def __init__(self, key: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapPutManyRequest(_message.Message):
-    __slots__ = ("map", "items", "stack", "replace", "timeout", "call_id")
+    __slots__ = ("map", "items", "stack", "replace", "put_back", "timeout", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
     REPLACE_FIELD_NUMBER: _ClassVar[int]
+    PUT_BACK_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     map: MapRef
     items: _containers.RepeatedCompositeFieldContainer[MapItem]
     stack: MapItemStack
     replace: bool
+    put_back: bool
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., replace: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., replace: bool = ..., put_back: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapPutManyResponse(_message.Message):
     __slots__ = ("keys", "epoch")

@@ -13,12 +13,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("client", "follows_pace")
+    __slots__ = ("client", "follows_pace", "group", "direct")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_PACE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     client: str
     follows_pace: bool
-    def __init__(self, client: _Optional[str] = ..., follows_pace: bool = ...) -> None: ...
+    group: str
+    direct: bool
+    def __init__(self, client: _Optional[str] = ..., follows_pace: bool = ..., group: _Optional[str] = ..., direct: bool = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("on", "read_bytes")

@@ -20,7 +20,7 @@ def check(model: Path, fetches: tuple[str, ...], as_json: bool) -> None:
     MODEL is a GraphDef, a MetaGraphDef or a SavedModel, as binary, text or JSON. It needs no server. The exit status
     is 0 if the graph can run, 1 if it cannot, and 2 if the file cannot be read.
     """
-    from tensorsession._text import quote
+    from tensorsession._protocol.text import quote
     from tensorsession.errors import NotFound
     from tensorsession_server.cli.graph_file import read_graph
     from tensorsession_server.engine.review import review

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import secrets
 from typing import Any
@@ -16,7 +17,7 @@ from tensorsession_server.cli.serve import serve, settings_from
 
 _MAX_SHARDS = 1000
 # Of the flags of `serve`, those that differ from shard to shard.
-_PER_SHARD = "listen", "metrics_listen", "state_dir", "announce_as_json"
+_PER_SHARD = "listen", "direct_listen", "metrics_listen", "state_dir", "announce_as_json"
 
 _address = click.option(
     "--address",
@@ -43,8 +44,9 @@ def cluster() -> None:
 def up(context: click.Context, /, shards: int, address: str | None, as_json: bool, **flags: Any) -> None:
     """Start the shards, and return once all serve.
 
-    The flags of `serve` hold for each shard. The ports of --listen and --metrics-listen are shard 0's, and the others'
-    follow. Each has a folder of its own in --state-dir. Those on one node share its default --max-memory.
+    The flags of `serve` hold for each shard. The ports of --listen, --direct-listen and --metrics-listen are shard 0's,
+    and the others' follow. Each has a folder of its own in --state-dir. Those on one node share its default
+    --max-memory.
     """
     from tensorsession_server.cluster import local_ray, ray_link
 
@@ -70,16 +72,17 @@ up.params += [flag for flag in serve.params if flag.name != "announce_as_json"]
 
 def _check(shards: int, advertise: Any, flags: dict[str, Any]) -> None:
     settings = settings_from(flags)
-    for address in filter(None, (settings.listen, settings.metrics_listen)):
+    for address in settings.addresses().values():
         settings.access.check_exposure(address)
-    for address in filter(None, (settings.listen, settings.metrics_listen, advertise)):
+    for address in filter(None, (*settings.addresses().values(), advertise)):
         if address.port + shards > 2**16:
             raise click.UsageError(f"{shards} shards need more ports than follow {address}; choose a lower one")
     if advertise and not (advertise.port and settings.listen.port):
         raise click.UsageError("--advertise and --listen each need a port other than 0")
-    first, metrics = settings.listen.port, settings.metrics_listen.port if settings.metrics_listen else 0
-    if first and metrics and abs(first - metrics) < shards:
-        raise click.UsageError(f"the shards listen on ports {first} to {first + shards - 1}; move --metrics-listen")
+    ports = [(flag, address.port) for flag, address in settings.addresses().items() if address.port]
+    for (_, first), (flag, other) in itertools.combinations(ports, 2):
+        if abs(first - other) < shards:
+            raise click.UsageError(f"the shards listen on ports {first} to {first + shards - 1}; move {flag}")
 
 
 def _start(context: click.Context, shards: int, own: dict[str, Any], flags: dict[str, Any]) -> None:
@@ -97,6 +100,7 @@ def _start(context: click.Context, shards: int, own: dict[str, Any], flags: dict
         cluster_id=secrets.token_hex(8),
         count=shards,
         listen=flags["listen"],
+        direct_listen=flags["direct_listen"],
         metrics_listen=flags["metrics_listen"],
         state_dir=flags["state_dir"] and os.path.abspath(os.path.expanduser(flags["state_dir"])),
         flags=given,

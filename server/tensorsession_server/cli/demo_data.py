@@ -10,7 +10,7 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
 
 _EXAMPLE_NAMES = ("x", "x_train", "data", "images", "features", "arr_0")
 _LABEL_NAMES = ("y", "y_train", "target", "labels", "arr_1")

@@ -15,7 +15,7 @@ import numpy as np
 
 import tensorsession as ts
 from tensorsession import ops
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
 from tensorsession_server.cli.demo_data import DataSet
 
 BATCH_SIZE = 64

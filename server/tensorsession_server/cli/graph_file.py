@@ -14,7 +14,7 @@ import click
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.v1 import graph_pb2, tensor_pb2
 
 _FREEZE = "load it with TensorFlow and save its graph, as examples/tensorflow/frozen_keras.py does"

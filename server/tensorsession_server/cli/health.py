@@ -30,15 +30,15 @@ def _fault(remote: Remote, timeout: float) -> str | None:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from tensorsession._transport.dialer import Dialer
-    from tensorsession._wire.methods import SERVICE
+    from tensorsession._protocol.channels import find_mismatch, open_channel
+    from tensorsession._protocol.methods import SERVICE
 
-    dialer = Dialer(remote.address, "unary", remote.credentials(with_token=False))
+    tls = remote.credentials(with_token=False).tls
     try:
-        with dialer.open_channel() as channel:
+        with open_channel(remote.address, tls) as channel:
             stub: Any = health_pb2_grpc.HealthStub(channel)
             reply = stub.Check(health_pb2.HealthCheckRequest(service=SERVICE), timeout)
     except grpc.RpcError as failure:
-        mismatch = dialer.find_mismatch() if failure.code() == grpc.StatusCode.UNAVAILABLE else None
+        mismatch = find_mismatch(remote.address, tls) if failure.code() == grpc.StatusCode.UNAVAILABLE else None
         return mismatch.message if mismatch else f"no tensorsession server answers at {remote.address}"
     return None if reply.status == reply.SERVING else f"the server at {remote.address} is stopping"

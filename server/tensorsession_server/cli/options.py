@@ -15,11 +15,12 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # not generic in olde
         self.name = name
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from tensorsession._address import Address
-        from tensorsession._text import parse_bytes, parse_seconds
+        from tensorsession._protocol.address import Address
+        from tensorsession._protocol.text import parse_bytes, parse_seconds
         from tensorsession.errors import Error
 
-        parse: Any = {"size": parse_bytes, "time": parse_seconds, "host:port": Address.parse}[self.name]
+        parse: Any = {"size": parse_bytes, "time": parse_seconds, "host:port": Address.parse}.get(self.name)
+        parse = parse or (lambda text: Address.parse(text, default_host=""))
         try:
             return parse(value) if isinstance(value, str) else value
         except Error as error:
@@ -29,6 +30,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # not generic in olde
 SIZE = _Parsed("size")
 TIME = _Parsed("time")
 ADDRESS = _Parsed("host:port")
+PORT = _Parsed("[host:]port")
 FILE = click.Path(dir_okay=False, readable=False)  # whoever opens it says why it cannot
 
 

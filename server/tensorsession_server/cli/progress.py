@@ -22,13 +22,13 @@ def progress(session: Session, label: str, size: int) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    connection, done, length = session._connection, threading.Event(), max(size, 1)
-    start = connection.moved_bytes
+    endpoint, done, length = session._client.endpoint, threading.Event(), max(size, 1)
+    start = endpoint.moved_bytes
     with click.progressbar(length=length, label=label, file=sys.stderr) as bar:
 
         def follow() -> None:
             while not done.wait(_REDRAW_SECONDS):
-                bar.update(max(0, min(connection.moved_bytes - start, length - 1) - bar.pos))
+                bar.update(max(0, min(endpoint.moved_bytes - start, length - 1) - bar.pos))
 
         follower = threading.Thread(target=follow)
         follower.start()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator
+import secrets
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,8 +17,8 @@ from tensorsession_server.cli.options import ADDRESS, FILE, setting
 
 if TYPE_CHECKING:
     from tensorsession import Session
-    from tensorsession._address import Address
-    from tensorsession._credentials import Credentials
+    from tensorsession._protocol.address import Address
+    from tensorsession._protocol.credentials import Credentials
 
 _CONNECT_SECONDS = 3
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -36,7 +37,7 @@ class Remote:
     @property
     def address(self) -> Address:
         """Next to a server, as in its container, its own setting says where it is."""
-        from tensorsession._address import DEFAULT_PORT, Address
+        from tensorsession._protocol.address import DEFAULT_PORT, Address
 
         if self.server is not None:
             return self.server
@@ -44,7 +45,7 @@ class Remote:
         return listen._replace(host=_EVERYWHERE.get(listen.host, listen.host))
 
     def credentials(self, *, with_token: bool = True) -> Credentials:
-        from tensorsession._credentials import Credentials, first_token, tls_from_environment
+        from tensorsession._protocol.credentials import Credentials, first_token, tls_from_environment
 
         token = "" if not with_token else first_token(self.token_file) if self.token_file else None
         tls = tls_from_environment(
@@ -62,16 +63,40 @@ class Remote:
         credentials = self.credentials()
         return ts.connect(str(self.address), token=credentials.token, tls=credentials.tls or False, **options)
 
-    @contextlib.contextmanager
-    def without_session(self) -> Iterator[Callable[[Any], Any]]:
+    def without_session(self) -> Callable[[Any], Any]:
         """Gives a function from a request to its response. It works on a server too full for one more session."""
-        from tensorsession._transport.calls import Call
-        from tensorsession._transport.connection import Connection
-        from tensorsession._transport.dialer import Dialer
+        import grpc
 
-        dialer = Dialer(self.address, "auto", self.credentials())
-        with contextlib.closing(Connection(dialer, _CONNECT_SECONDS, _CONNECT_SECONDS)) as connection:
-            yield lambda request: connection.call(Call(request)).message
+        from tensorsession._protocol import channels, protobuf
+        from tensorsession._protocol import messages as m
+        from tensorsession._protocol.methods import METHOD_OF, SERVICE
+        from tensorsession.errors import Unavailable
+
+        address, credentials = self.address, self.credentials()
+
+        def call(request: Any) -> Any:
+            method, give_up = METHOD_OF[type(request)], time.monotonic() + _CONNECT_SECONDS
+            binding = protobuf.BINDINGS[method]
+            protobuf.write(request, proto := binding.request())
+            call_id = m.CallId(secrets.token_hex(8), 1) if method.changes_state else None  # so that it is applied once
+            protobuf.write_envelope(method, m.Envelope(call_id=call_id), proto)
+            while True:
+                with channels.open_channel(address, credentials.tls) as channel:
+                    stub: Any = channel.unary_unary(f"/{SERVICE}/{method.name}", None, binding.response.FromString)
+                    try:
+                        response = stub(proto.SerializeToString(), metadata=channels.metadata_for(credentials.token))
+                        return protobuf.read(method.response, response)
+                    except grpc.RpcError as failure:
+                        error, answered = channels.error_of(failure)
+                if refusal := error if answered else channels.find_mismatch(address, credentials.tls):
+                    raise refusal
+                if time.monotonic() > give_up:
+                    raise Unavailable(
+                        f"no server answers at {address}; start one with `tensorsession serve`", "NO_SERVER"
+                    )
+                time.sleep(0.05)  # it may be starting
+
+        return call
 
 
 _OPTIONS = (

@@ -13,7 +13,7 @@ from tensorsession_server.cli.options import TIME
 from tensorsession_server.cli.remote import Remote, calls_server, report
 
 if TYPE_CHECKING:
-    from tensorsession._dtypes import Array
+    from tensorsession._protocol.dtypes import Array
     from tensorsession.v1.graph_pb2 import GraphDef
 
 _OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
@@ -54,7 +54,7 @@ def run(
     import tensorsession as ts
     from tensorsession_server.cli.graph_file import read_graph
     from tensorsession_server.cli.tensor_files import check_output, described, write_tensors
-    from tensorsession_server.rpc.readings import printable
+    from tensorsession_server.monitoring.readings import printable
 
     if not (fetches or targets) or (output and not fetches):
         raise click.UsageError("say what to run, with --fetch or --target; --output needs --fetch")
@@ -87,8 +87,8 @@ def run(
 
 
 def _feed(graph: GraphDef, feed: str) -> tuple[str, Array]:
-    from tensorsession._arrays import as_array
-    from tensorsession._dtypes import FROM_WIRE
+    from tensorsession._protocol.arrays import as_array
+    from tensorsession._protocol.dtypes import FROM_WIRE
     from tensorsession.errors import InvalidArgument
     from tensorsession_server.cli.tensor_files import read_tensors
 

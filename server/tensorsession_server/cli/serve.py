@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorsession_server.cli.options import ADDRESS, FILE, SIZE, TIME, setting
+from tensorsession_server.cli.options import ADDRESS, FILE, PORT, SIZE, TIME, setting
 from tensorsession_server.limits import Limits
 
 if TYPE_CHECKING:
-    from tensorsession_server.cli.process import Settings
+    from tensorsession_server.app import Settings
 
 
 def _shown(default: int, unit: str) -> str:
@@ -46,6 +46,8 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
 
 @click.command()
 @setting("--listen", type=ADDRESS, default="127.0.0.1:8470", show_default=True, help="Port 0 picks a free port.")
+@setting("--direct-listen", type=PORT, help="The direct port. By default it is a free one, on the host of --listen.")
+@setting("--no-direct", is_flag=True, help="Have no direct port, so that clients on other hosts use gRPC.")
 @setting("--token-file", type=FILE, help='Admit the tokens in this file: a line is "TENANT TOKEN", or a token alone.')
 @setting("--create-token-file", is_flag=True, help="Make the token file, with one new token, if it is missing.")
 @setting("--tls-cert", type=FILE, help="Use TLS, with this PEM certificate chain.")
@@ -71,7 +73,7 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
     help="Time between snapshots to --state-dir. 0: only on request and on SIGTERM.",
 )
 @setting("--drain-timeout", type=TIME, default="8s", show_default=True, help="Time for calls to finish on SIGTERM.")
-@setting("--no-local-lane", is_flag=True, help="Have clients on this host use gRPC, and not shared memory.")
+@setting("--no-local-lane", is_flag=True, help="Have clients on this host use TCP, and not shared memory.")
 @setting("--model-dir", metavar="DIR", help="Let clients load the ONNX models in here, by name.")
 @setting("--no-client-models", is_flag=True, help="Refuse models that clients send.")
 @setting(
@@ -97,7 +99,7 @@ def serve(**flags: Any) -> None:
     Each flag can be set in the environment too: --max-memory is TENSORSESSION_MAX_MEMORY. A SIZE is like 4GiB or
     500MB, and a TIME like 30s or 24h.
     """
-    from tensorsession_server.cli.process import run_server
+    from tensorsession_server.app import run_server
 
     run_server(settings_from(flags))
 
@@ -106,19 +108,19 @@ def settings_from(flags: dict[str, Any]) -> Settings:
     for name in ("idle_session_timeout", "max_message_size", "max_graph_size"):
         if not flags[name]:
             raise click.UsageError(f"--{name.replace('_', '-')} must be more than 0")
-    from tensorsession_server.cli.access import Access
-    from tensorsession_server.cli.process import Settings
+    from tensorsession_server.app import Settings
+    from tensorsession_server.listeners.access import Access
     from tensorsession_server.models.settings import ModelSettings
 
     flags = dict(flags)
     limits, access, models = (_gather(kind, flags) for kind in (Limits, Access, ModelSettings))
-    return Settings(limits=limits, access=access, models=models, local_lane=not flags.pop("no_local_lane"), **flags)
+    return Settings(limits=limits, access=access, models=models, **flags)
 
 
 @click.command(hidden=True)
 def embedded() -> None:
     """The server of ts.connect(), which ends when its standard input does."""
-    from tensorsession._address import Address
-    from tensorsession_server.cli.process import Settings, run_server
+    from tensorsession._protocol.address import Address
+    from tensorsession_server.app import Settings, run_server
 
     run_server(Settings(Address("127.0.0.1", 0), Limits(), announce_as_json=True, end_with_input=True))

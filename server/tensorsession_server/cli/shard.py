@@ -26,7 +26,7 @@ _ORPHAN_SECONDS = 60
 
 @click.command(hidden=True, params=serve.params)
 def shard(**flags: Any) -> None:
-    from tensorsession_server.cli.process import run_server
+    from tensorsession_server.app import run_server
     from tensorsession_server.cluster import layout
     from tensorsession_server.cluster.member import Member, Membership
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from google.protobuf.message import Message
-
-from tensorsession._text import format_bytes
-from tensorsession.v1 import listing_pb2 as pb
-from tensorsession_server.rpc import readings
-from tensorsession_server.rpc.readings import Sample, format_age
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.text import format_bytes
+from tensorsession_server.monitoring import readings
+from tensorsession_server.monitoring.readings import Sample, format_age
 
 
 class _Table(NamedTuple):
@@ -50,19 +48,12 @@ def shard_lines(shards: Sequence[dict[str, Any]]) -> list[str]:
 
 def as_json(value: Any) -> Any:
     """Unlike protobuf's JSON, it has every field, null for one that is absent, and numbers as numbers."""
-    if isinstance(value, Message):
-        return {
-            field.name: None
-            if field.has_presence and not value.HasField(field.name)
-            else as_json(getattr(value, field.name))
-            for field in value.DESCRIPTOR.fields
-        }
-    return value if isinstance(value, str | int | float) else [as_json(each) for each in value]
+    if isinstance(value, m.Message):
+        return {name: as_json(getattr(value, name)) for name in value.__struct_fields__}
+    return [as_json(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def lines(
-    listing: pb.ListResourcesResponse, samples: tuple[Sample, Sample] | None = None, height: int | None = None
-) -> list[str]:
+def lines(listing: m.Listing, samples: tuple[Sample, Sample] | None = None, height: int | None = None) -> list[str]:
     """With `samples`, maps have rates in place of totals. With `height`, tables share that many lines."""
     summary = (
         f"Tenant {readings.printable(listing.tenant)}: {format_bytes(listing.held_bytes)} of tensors, "
@@ -82,7 +73,7 @@ def _size_and_age(entry: Any) -> tuple[str, str]:
     return format_bytes(entry.held_bytes), format_age(entry.age_seconds)
 
 
-def _maps(listing: pb.ListResourcesResponse, samples: tuple[Sample, Sample] | None) -> _Table:
+def _maps(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Table:
     rows = []
     for listed in listing.maps:
         stats = listed.stats
@@ -97,7 +88,7 @@ def _maps(listing: pb.ListResourcesResponse, samples: tuple[Sample, Sample] | No
     return _Table(("MAP", "#ITEMS", *flow_headings, "#SIZE", "#AGE", "STATE"), rows, listing.map_count)
 
 
-def _waits(listing: pb.ListResourcesResponse) -> _Table:
+def _waits(listing: m.Listing) -> _Table:
     rows = [
         (
             wait.session or "-",
@@ -110,7 +101,7 @@ def _waits(listing: pb.ListResourcesResponse) -> _Table:
     return _Table(("BLOCKED", "WAITS FOR", "#AGE", "BECAUSE"), rows, listing.wait_count)
 
 
-def _sessions(listing: pb.ListResourcesResponse) -> _Table:
+def _sessions(listing: m.Listing) -> _Table:
     rows = [
         (
             each.label,
@@ -123,17 +114,17 @@ def _sessions(listing: pb.ListResourcesResponse) -> _Table:
     return _Table(headings, rows, listing.session_count)
 
 
-def _handles(listing: pb.ListResourcesResponse) -> _Table:
+def _handles(listing: m.Listing) -> _Table:
     rows = [(each.label, each.session, each.dtype, tuple(each.shape), *_size_and_age(each)) for each in listing.handles]
     return _Table(("HANDLE", "SESSION", "DTYPE", "SHAPE", "#SIZE", "#AGE"), rows, listing.handle_count)
 
 
-def _tensor_arrays(listing: pb.ListResourcesResponse) -> _Table:
+def _tensor_arrays(listing: m.Listing) -> _Table:
     rows = [(each.label, each.session, each.dtype, each.size, *_size_and_age(each)) for each in listing.tensor_arrays]
     return _Table(("ARRAY", "SESSION", "DTYPE", "#ELEMENTS", "#SIZE", "#AGE"), rows, listing.tensor_array_count)
 
 
-def _models(listing: pb.ListResourcesResponse) -> _Table:
+def _models(listing: m.Listing) -> _Table:
     rows = [
         (each.label, readings.printable(each.name) or "-", each.sessions, each.calls, *_size_and_age(each))
         for each in listing.models

@@ -13,8 +13,8 @@ from typing import Any
 import click
 import numpy as np
 
-from tensorsession._dtypes import BFLOAT16, STRING, Array, dtype_name
-from tensorsession._text import quote
+from tensorsession._protocol.dtypes import BFLOAT16, STRING, Array, dtype_name
+from tensorsession._protocol.text import quote
 
 _SUFFIXES = ".npy", ".npz", ".safetensors"
 

@@ -16,7 +16,7 @@ from tensorsession_server.cli.remote import Remote, calls_server, report
 
 if TYPE_CHECKING:
     from tensorsession import Session
-    from tensorsession._dtypes import Array
+    from tensorsession._protocol.dtypes import Array
 
 
 def _where(command: Callable[..., None]) -> Callable[..., None]:
@@ -63,9 +63,9 @@ def put(
       tensorsession put batch.npz --map rollouts
       tensorsession put weights.safetensors --json
     """
-    from tensorsession._text import format_bytes
+    from tensorsession._protocol.text import format_bytes
     from tensorsession_server.cli.tensor_files import read_tensors
-    from tensorsession_server.rpc.readings import printable
+    from tensorsession_server.monitoring.readings import printable
 
     _check_where(map_name, session_id, container, key, timeout)
     if replace and key is None:
@@ -117,7 +117,7 @@ def get(
       tensorsession get batch.npz --map rollouts --timeout 30s
       tensorsession get w.npy --session ID --handle 'HANDLE'
     """
-    from tensorsession._text import format_bytes
+    from tensorsession._protocol.text import format_bytes
     from tensorsession_server.cli.tensor_files import check_output, described, write_tensors
 
     _check_where(map_name, session_id, container, key, timeout)
@@ -191,7 +191,7 @@ def _as_item(tensors: dict[str, Array]) -> object:
 
 
 def _as_tensors(item: object) -> dict[str, Array]:
-    from tensorsession._operations.map_items import flatten
+    from tensorsession._protocol.layouts import flatten
 
     _, names, values = flatten(item)
     return {name or f"arr_{number}": values[number] for number, name in enumerate(names)}

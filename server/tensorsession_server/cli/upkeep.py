@@ -16,16 +16,13 @@ def clear(remote: Remote, as_json: bool, name: str, container: str) -> None:
 
     Blocked puts go in, blocked pops wait on, and a closed map opens. If there is no such map, it exits with 1.
     """
-    from tensorsession._arguments import text
-    from tensorsession._text import format_bytes, quote
-    from tensorsession.v1.staging_map_pb2 import MapClearRequest, MapRef
+    from tensorsession._protocol.arguments import text
+    from tensorsession._protocol.messages import MapClear, MapRef
+    from tensorsession._protocol.text import format_bytes, quote
 
     if not name:
         raise click.UsageError("NAME is empty; `tensorsession ls` shows the maps")
-    with remote.without_session() as call:
-        reply = call(
-            MapClearRequest(map=MapRef(shared_name=text(name, "NAME"), container=text(container, "container")))
-        )
+    reply = remote.without_session()(MapClear(MapRef(text(name, "NAME"), text(container, "container"))))
     if reply.found or as_json:
         result = {"found": reply.found, "dropped_items": reply.dropped_items, "dropped_bytes": reply.dropped_bytes}
         plural = "s" * (reply.dropped_items != 1)
@@ -41,10 +38,9 @@ def snapshot(remote: Remote, as_json: bool) -> None:
 
     It ends when the snapshot is on disk. The server needs --state-dir.
     """
-    from tensorsession.v1.session_pb2 import SnapshotRequest
+    from tensorsession._protocol.messages import Snapshot
 
-    with remote.without_session() as call:
-        call(SnapshotRequest())
+    remote.without_session()(Snapshot())
     report(as_json, {"saved": True}, "The snapshot is on disk")
 
 

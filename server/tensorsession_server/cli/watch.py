@@ -28,11 +28,10 @@ def ls(remote: Remote, as_json: bool, limit: int) -> None:
 
     It shows what your tenant holds, the largest first.
     """
-    from tensorsession.v1.listing_pb2 import ListResourcesRequest
+    from tensorsession._protocol.messages import ListResources
     from tensorsession_server.cli import tables
 
-    with remote.without_session() as call:
-        listing = call(ListResourcesRequest(limit=limit, tensors=True))
+    listing = remote.without_session()(ListResources(limit=limit, tensors=True))
     click.echo(json.dumps(tables.as_json(listing)) if as_json else "\n".join(tables.lines(listing)))
 
 
@@ -46,18 +45,19 @@ def top(remote: Remote, as_json: bool, interval: float, count: int | None, limit
 
     With --json, it prints one line for each update.
     """
-    from tensorsession.v1.listing_pb2 import ListResourcesRequest
+    from tensorsession._protocol.messages import ListResources
     from tensorsession_server.cli import tables
-    from tensorsession_server.rpc.readings import sample_of
+    from tensorsession_server.monitoring.readings import sample_of
 
     if not 0 < interval <= 86400:
         raise click.UsageError("--interval must be more than 0, and a day at most")
     live, earlier = sys.stdout.isatty() and not as_json and count is None, None
+    call = remote.without_session()
     screen = _whole_screen() if live else contextlib.nullcontext()
-    with contextlib.suppress(KeyboardInterrupt), remote.without_session() as call, screen:
+    with contextlib.suppress(KeyboardInterrupt), screen:
         for update in itertools.islice(itertools.count(), count):
             time.sleep(interval if update else 0)
-            listing = call(ListResourcesRequest(limit=limit))
+            listing = call(ListResources(limit=limit))
             sample = sample_of(listing)
             samples, earlier = (earlier or sample, sample), sample
             if as_json:

@@ -15,11 +15,10 @@ from typing import IO, Any
 
 import ray
 
-from tensorsession._address import Address
+from tensorsession._protocol.address import EVERY_INTERFACE, Address
 from tensorsession_server.limits import default_max_memory
 
 NAMESPACE = "tensorsession"
-EVERY_INTERFACE = "0.0.0.0", "::"
 
 _SECONDS_BETWEEN_STARTS = 2
 
@@ -36,6 +35,7 @@ class Plan:
     count: int
     listen: Address
     advertise: Address | None
+    direct_listen: Address | None
     metrics_listen: Address | None
     state_dir: str | None
     tls_ca: str | None
@@ -134,6 +134,7 @@ class ShardActor:
     def _command(self) -> list[str]:
         plan, shard = self._plan, self._shard
         own = ["--json", "--listen", str(_for_shard(plan.listen, shard))]
+        own += ["--direct-listen", str(_for_shard(plan.direct_listen, shard))] if plan.direct_listen else []
         own += ["--metrics-listen", str(_for_shard(plan.metrics_listen, shard))] if plan.metrics_listen else []
         own += ["--state-dir", plan.state_dir] if plan.state_dir else []
         share = ["--max-memory", str(default_max_memory() // plan.shards_per_node)]  # unless a later flag says

@@ -13,9 +13,10 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tensorsession._protocol.address import EVERY_INTERFACE
 from tensorsession.errors import AlreadyExists, DeadlineExceeded, Error, FailedPrecondition, InvalidArgument
 from tensorsession_server.cluster import layout
-from tensorsession_server.cluster.actor import EVERY_INTERFACE, Plan, ShardActor, actor_name
+from tensorsession_server.cluster.actor import Plan, ShardActor, actor_name
 
 # A shard reserves next to nothing, so that any number fit, but goes to no node that has no CPUs to give, as a head.
 _CPUS = 0.001

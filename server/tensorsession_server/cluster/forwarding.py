@@ -4,34 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensorsession._cluster import takes
-from tensorsession._cluster.maps import empties
-from tensorsession._cluster.messages import tensors_in
-from tensorsession._cluster.placement import PARTITIONED, shard_of_session
-from tensorsession._codec import Payloads, decode_tensor, encode_tensor
-from tensorsession._dtypes import Array
-from tensorsession._operations.drivers import Op
-from tensorsession._transport.link import Answer
+import numpy as np
+from msgspec.structs import astuple, replace
+
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.methods import METHOD_OF, Route
+from tensorsession._protocol.placement import PARTITIONED, shard_of_session
 from tensorsession.errors import Error, FailedPrecondition
-from tensorsession.v1 import staging_map_pb2 as pb
-from tensorsession.v1.session_pb2 import RenewSessionRequest, RunRequest
-from tensorsession_server.cluster.member import Peers, peers_of
-from tensorsession_server.cluster.totals import cover_cluster
-from tensorsession_server.rpc import dispatch
-from tensorsession_server.rpc.call import Call, seconds
-from tensorsession_server.rpc.handlers.maps import reply_limit, taker, takes_of
-from tensorsession_server.state.containers import check_names
-from tensorsession_server.state.map_images import MapJournal
-from tensorsession_server.state.shared_maps import is_whole_here
+from tensorsession_server.cluster.member import peers_of
+from tensorsession_server.cluster.peers import Peers
+from tensorsession_server.cluster.totals import widen
+from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.dispatcher import Serve, response_of, server_restarted
+from tensorsession_server.dispatch.handlers.maps import reply_limit, taker, takes_of
+from tensorsession_server.resources.containers import check_names
+from tensorsession_server.resources.staging_map.images import MapJournal
+from tensorsession_server.resources.staging_map.names import is_whole_here
 
 _CALL_OVERHEAD = 4096
-
-
-def forward_calls() -> None:
-    dispatch.intercept(lambda name, handler: _Routed(name, cover_cluster(name, handler)), lambda *_: None)
 
 
 class _TakenElsewhere:
@@ -39,7 +33,7 @@ class _TakenElsewhere:
 
     journal: MapJournal | None = None
 
-    def __init__(self, name: str, abandon: Callable[[], None]) -> None:
+    def __init__(self, name: str, abandon: Callable[[], object]) -> None:
         self.name = name
         self.ended_by_call = False  # which then tells the other shards itself, and waits for them
         self._abandon = abandon
@@ -52,157 +46,147 @@ class _TakenElsewhere:
             self._abandon()
 
 
-class _Routed:
-    def __init__(self, name: str, handler: dispatch.Handler) -> None:
-        self._ends_take = name in ("MapCommit", "MapGiveBack")
-        self._private = name in ("MapWatch", "MapOp")
-        self._handler = handler
+class Forwarder:
+    def __init__(self, serve_here: Serve) -> None:
+        self._serve_here = serve_here
 
-    def __call__(self, call: Call, request: Any, response: Any) -> Coroutine[Any, Any, None] | None:
-        ref = getattr(request, "map", None)
-        if self._private or (ref is not None and ref.route):
-            return self._handler(call, request, response)
-        peers, session_id = peers_of(call.tenant), getattr(ref or request, "session_id", "")
-        home = shard_of_session(session_id, peers.count)
+    def serve(self, call: Call) -> Any:
+        route, request = call.method.route, call.request
+        ref = request.map if isinstance(request, m.OnMap) else None
+        if route in (Route.HERE, Route.GRAPH_OP) or (ref and ref.route) or (call.call_id and call.call_id.withdraw):
+            return self._serve_here(call)
+        peers = peers_of(call.tenant)
+        home = shard_of_session(call.session_id, peers.count)
         if home is not None and home != peers.index:
-            return _to_session(peers, home, call, request, response)
+            return _to_session(peers, home, call)
         if ref is not None and ref.shared_name:
-            return self._to_map(peers, call, request, response)
-        if self._ends_take and (session := call.tenant.sessions.get(session_id)):
+            return self._to_map(peers, call, request)
+        if route is Route.TAKE and (session := call.tenant.sessions.get(call.session_id)):
             taken = session.takes.map_of(request.take_id)
             if isinstance(taken, _TakenElsewhere):
                 return _end_take(peers, taken, call, request)
-        return self._handler(call, request, response)
+        return self._cover(peers, call) if route is Route.CLUSTER else self._serve_here(call)
 
-    async def _to_map(self, peers: Peers, call: Call, request: Any, response: Any) -> None:
-        ref = request.map
-        whole_here = is_whole_here(call.tenant.containers, ref.container, ref.shared_name)
-        if whole_here and not (ref.partitioned or empties(request)):
+    async def _cover(self, peers: Peers, call: Call) -> Any:
+        response = await response_of(self._serve_here(call))
+        await widen(peers, call.request, response)
+        return response
+
+    async def _to_map(self, peers: Peers, call: Call, request: m.OnMap) -> Any:
+        ref, route = request.map, call.method.route
+        if is_whole_here(call.tenant.containers, ref.container, ref.shared_name) and not (
+            ref.partitioned or route is Route.EMPTY
+        ):
             try:
-                if (waiting := self._handler(call, request, response)) is not None:
-                    await waiting
-                return
+                return await response_of(self._serve_here(call))
             except FailedPrecondition as error:
                 if error.reason != PARTITIONED:  # which it became while this call waited
                     raise
         check_names(ref.container, ref.shared_name)
-        if ref.session_id:
-            call.use_session(ref.session_id)
-        taking = _Taking(call, request) if isinstance(request, pb.MapTakeRequest) else None
-        lender = takes_of(call, ref.session_id) if taking else None
-        payloads = _with_own_tensors(call, request)
-        with _passing_on(call, request, payloads) as timeout:
+        if call.session_id:
+            call.use_session()
+        taking = _Taking(call, request) if isinstance(request, m.MapTake) else None
+        lender = takes_of(call) if taking else None
+        if taking and lender is not None:
+            lender.give_back(taking.name)  # to an attempt that was cut off
+        for fields in _items_of(request):  # the other shard does not know this session's handles
+            fields.tensors = [call.input(tensor, "the item") for tensor in fields.tensors]
 
-            def on_fan_out() -> None:
-                call.atomic = hasattr(request, "max_reply_bytes")  # a consumer only watches in parallel
+        def on_partly_done() -> None:
+            call.atomic = route is Route.CONSUME  # a consumer only watches in parallel
 
-            answer = await peers.carry(peers.router.call(request, payloads, timeout), on_fan_out)
-        _relay(call, answer, response)
+        with _passing_on(call, request):
+            response = _noted(call, await peers.call_map(request, call.timeout, on_partly_done))
         if taking and lender is not None:
             name, response.take_id = response.take_id, taking.name
-            taken = _TakenElsewhere(name, lambda: takes.abandon(peers.shards, name))
-            lender.add(taking.name, taken, range(takes.count_items(response)), taking.peer, taking.hold)
+            taken = _TakenElsewhere(name, lambda: peers.give_back_later(name))
+            lender.add(taking.name, taken, range(response.count), taking.peer, request.give_back_after)  # type: ignore[attr-defined]
             if call.session is not None and call.session.closed:  # just as the items came
                 lender.give_back_all()
+        return response
 
 
 class _Taking:
     """What a take asks of this shard, before its request is changed for another."""
 
-    def __init__(self, call: Call, request: pb.MapTakeRequest) -> None:
-        self.hold, self.peer = seconds(request, "give_back_after"), taker(call, request)
-        request.ClearField("stream_lease")  # it would be on this shard's stream, which has other clients' takes too
-        self.name = request.take_id or secrets.token_hex(16)
-        call.repeatable = self.peer is not None  # a retry means that the connection broke, and gave the items back
+    def __init__(self, call: Call, request: m.MapTake) -> None:
+        self.peer, self.name = taker(call, request), request.take_id or secrets.token_hex(16)
+        # A lease would be on this shard's connection, which has other clients' takes too.
+        request.take_id, request.client, request.stream_lease = self.name, "", None
+        call.repeatable = self.peer is not None
 
 
-async def _end_take(peers: Peers, taken: _TakenElsewhere, call: Call, request: Any) -> None:
-    own = call.use_session(request.session_id).takes
-    committing = isinstance(request, pb.MapCommitRequest)
-    count = request.count if committing and request.HasField("count") else None
+async def _end_take(peers: Peers, taken: _TakenElsewhere, call: Call, request: m.MapCommit | m.MapGiveBack) -> m.Done:
+    own = call.use_session().takes
+    count = request.count if isinstance(request, m.MapCommit) else None
     taken.ended_by_call = True
     try:
         own.commit(request.take_id, count)
     except Error:
         taken.ended_by_call = False
         raise
-    shards = peers.shards
-    await peers.carry(takes.commit(shards, taken.name, count) if committing else takes.give_back(shards, taken.name))
+    await (peers.commit(taken.name, count) if isinstance(request, m.MapCommit) else peers.give_back(taken.name))
+    return m.Done()
 
 
-async def _to_session(peers: Peers, home: int, call: Call, request: Any, response: Any) -> None:
+async def _to_session(peers: Peers, home: int, call: Call) -> Any:
     """The session's shard treats this one as the client."""
-    tenant = call.tenant
-    if isinstance(request, RenewSessionRequest):
+    tenant, request, session_id = call.tenant, call.request, call.session_id
+    if isinstance(request, m.RenewSession):
         for call_id in request.acknowledged:
-            tenant.replies.acknowledge(call_id)
-    elif isinstance(request, pb.MapCommitRequest | pb.MapGiveBackRequest):
-        name = f"{request.session_id}/{request.take_id}"
+            tenant.acknowledge(call_id)
+    elif call.method.route is Route.TAKE:
+        name = f"{session_id}/{request.take_id}"
         if isinstance(taken := tenant.takes.map_of(name), _TakenElsewhere):
             taken.ended_by_call = True
             tenant.takes.give_back(name)
-    call.atomic = not isinstance(request, RunRequest)
-    taking = _Taking(call, request) if isinstance(request, pb.MapTakeRequest) else None
-    with _passing_on(call, request, call.payloads) as timeout:
-        if taking is None:
-            answer = await peers.carry(peers.shards.call(home, request, call.payloads, timeout))
-        else:
-            answer = await peers.carry(_take_for_session(peers, home, request, taking, timeout))
-    _relay(call, answer, response)
+    call.atomic = not isinstance(request, m.Run)
+    taking = _Taking(call, request) if isinstance(request, m.MapTake) else None
+    with _passing_on(call, request):
+        response = _noted(call, await peers.call(home, request, session_id, call.timeout))
     if taking is not None and taking.peer is not None:
-        back = pb.MapGiveBackRequest(session_id=request.map.session_id, take_id=taking.name)
-        taken = _TakenElsewhere(taking.name, lambda: peers.shards.tell(home, back))
-        tenant.takes.add(f"{back.session_id}/{taking.name}", taken, (), taking.peer, taking.hold)
-
-
-def _take_for_session(
-    peers: Peers, home: int, request: pb.MapTakeRequest, taking: _Taking, timeout: float | None
-) -> Op[Answer]:
-    request.take_id, request.client = taking.name, ""
-    try:
-        return (yield from peers.shards.call(home, request, (), timeout))
-    except GeneratorExit:  # cancelled, though the items may be on their way
-        peers.shards.tell(home, pb.MapGiveBackRequest(session_id=request.map.session_id, take_id=taking.name))
-        raise
+        taken = _TakenElsewhere(taking.name, lambda: peers.tell(home, m.MapGiveBack(taking.name), session_id))
+        tenant.takes.add(f"{session_id}/{taking.name}", taken, (), taking.peer, request.give_back_after)
+    return response
 
 
 @contextlib.contextmanager
-def _passing_on(call: Call, request: Any, payloads: Sequence[Array]) -> Iterator[float | None]:
-    """Readies a request for another shard, and counts it on the ledger while it is here. Gives its timeout."""
-    if hasattr(request, "call_id"):  # this shard keeps the reply, and makes its own retries safe with ids of its own
-        if request.call_id.retry_of_epoch not in (0, call.tenant.epoch):
-            raise dispatch.server_restarted()
-        request.ClearField("call_id")
-    if hasattr(request, "max_reply_bytes"):
+def _passing_on(call: Call, request: Any) -> Iterator[None]:
+    """Readies a request for another shard, and counts it on the ledger while it is here.
+
+    This shard keeps the reply, and makes its own retries safe with ids of its own.
+    """
+    if call.call_id is not None and call.call_id.retry_of_epoch not in (0, call.tenant.epoch):
+        raise server_restarted()
+    if METHOD_OF[type(request)].route is Route.CONSUME:
         request.max_reply_bytes = reply_limit(call, request)
-        request.map.forwarded = True
-    timeout = seconds(request) if hasattr(request, "timeout") else None
+        request.map = replace(request.map, forwarded=True)
     account = call.tenant.account
-    size = _CALL_OVERHEAD + request.ByteSize() + sum(each.nbytes for each in payloads if not account.holds(each))
+    size = _CALL_OVERHEAD + sum([each.nbytes for each in _arrays(request) if not account.holds(each)])
     account.charge(size)
     try:
-        yield timeout
+        yield
     finally:
         account.refund(size)
 
 
-def _with_own_tensors(call: Call, request: Any) -> Payloads:
-    """Checks a put's tensors, and sends those that handles name, which the other shard does not know."""
-    payloads = Payloads()
-    for proto in tensors_in(request):
-        tensor = call.decode(proto, "the item")
-        proto.Clear()
-        encode_tensor(tensor, proto, payloads)
-    return payloads
+def _items_of(request: m.OnMap) -> list[m.Fields]:
+    if isinstance(request, m.MapPutMany):
+        return [each.fields for each in (*request.items, request.stack) if each is not None]
+    return [request.item.fields] if isinstance(request, m.MapPut) else []
 
 
-def _relay(call: Call, answer: Answer, response: Any) -> None:
-    response.CopyFrom(answer.message)
-    if call.reply_payloads is not None:
-        call.reply_payloads = Payloads(answer.payloads)
-    elif answer.payloads:
-        for proto in tensors_in(response):
-            if proto.HasField("payload"):
-                tensor = decode_tensor(proto, answer.payloads)
-                proto.Clear()
-                call.encode(tensor, proto)
+def _arrays(value: Any) -> Iterator[Array]:
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, m.Message | m.Fields | list):
+        for each in (
+            astuple(value) if isinstance(value, m.Message) else value.tensors if isinstance(value, m.Fields) else value
+        ):
+            yield from _arrays(each)
+
+
+def _noted(call: Call, response: Any) -> Any:
+    for array in _arrays(response):
+        call.output(array)
+    return response

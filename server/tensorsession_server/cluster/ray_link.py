@@ -8,8 +8,8 @@ import os
 import socket
 import threading
 
-from tensorsession._address import Address
-from tensorsession._text import quote
+from tensorsession._protocol.address import Address
+from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition, Unavailable
 
 _PROBE_SECONDS = 3

@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import numpy as np
 
-from tensorsession import _dtypes
-from tensorsession._codec import decode_partial_shape, decode_shape, decode_tensor
-from tensorsession._text import quote
+from tensorsession._protocol import dtypes as _dtypes
+from tensorsession._protocol.tensors import decode_partial_shape, decode_shape, decode_tensor
+from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import graph_pb2, tensor_pb2
 from tensorsession_server.kernels.registry import Array, DType, Shape

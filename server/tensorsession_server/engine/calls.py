@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import perf_counter
 
-from tensorsession._dtypes import dtype_name
-from tensorsession._text import quote
+from tensorsession._protocol.dtypes import dtype_name
+from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.execution import execute
 from tensorsession_server.engine.nodes import Kind
 from tensorsession_server.engine.operations import DEAD, Operation, Value, dtype_of
 from tensorsession_server.engine.program import Function
 from tensorsession_server.engine.run import Run
-from tensorsession_server.kernels.basic import is_true
+from tensorsession_server.kernels.array.basic import is_true
 from tensorsession_server.kernels.registry import INDEX, PLAIN
-from tensorsession_server.state.values import Ref
+from tensorsession_server.memory.values import Ref
 
 
 async def _call(function: Function, run: Run, arguments: list[Value]) -> list[Value]:

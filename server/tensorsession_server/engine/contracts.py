@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, get_args, get_origin
 
-from tensorsession._dtypes import DType, dtype_name
+from tensorsession._protocol.dtypes import DType, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.attributes import INT, Attributes, Reader
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.registry import BOOL, INDEX, Kernel, kernels
-from tensorsession_server.state.values import Ref
+from tensorsession_server.memory.values import Ref
 
 MAX_OUTPUTS = 100_000
 

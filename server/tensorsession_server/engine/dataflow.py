@@ -15,7 +15,7 @@ from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind, blame
 from tensorsession_server.engine.operations import DEAD, Routing, Value
 from tensorsession_server.engine.program import Frame, Program, Step
 from tensorsession_server.engine.run import Run
-from tensorsession_server.state.values import Ref
+from tensorsession_server.memory.values import Ref
 
 _MERGE, _ENTER, _EXIT, _NEXT = Kind.MERGE, Kind.ENTER, Kind.EXIT, Kind.NEXT_ITERATION
 # Bounds the memory of a loop whose counter runs ahead of its work, whatever its `parallel_iterations` say.

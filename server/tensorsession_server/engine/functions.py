@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tensorsession._dtypes import FROM_WIRE, DType
-from tensorsession._text import quote
+from tensorsession._protocol.dtypes import FROM_WIRE, DType
+from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.attributes import Attributes

@@ -7,14 +7,14 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorsession._text import format_bytes, quote
+from tensorsession._protocol.text import format_bytes, quote
 from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
 from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.attributes import Attributes
 from tensorsession_server.engine.contracts import contract_of
 from tensorsession_server.engine.nodes import KINDS, Kind, Node, check_wiring, malformed
 from tensorsession_server.limits import Limits
-from tensorsession_server.state.ledger import Account
+from tensorsession_server.memory.ledger import Account
 
 # What Python spends on a node and its binding, beside the bytes of its NodeDef.
 _NODE_OVERHEAD = 800

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession_server.engine.graph import check_port
 from tensorsession_server.engine.nodes import PLACEHOLDERS, Kind, Node, Output, in_order, malformed

@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
-from tensorsession._dtypes import STRING, Array
-from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.values import buffer_of, size_of
+from tensorsession._protocol.dtypes import STRING, Array
+from tensorsession_server.memory.ledger import Account
+from tensorsession_server.memory.values import buffer_of, size_of
 
 # Below this, keeping count would cost more than the kernel did.
 CHARGED_BYTES = 64 * 1024

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeAlias
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
 from tensorsession.v1 import graph_pb2
 

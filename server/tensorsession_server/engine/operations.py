@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tensorsession._dtypes import STRING, Array, DType, dtype_name
+from tensorsession._protocol.dtypes import STRING, Array, DType, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.attributes import BOOL, INT, TEXT, TYPE, Attributes
 from tensorsession_server.engine.contracts import Contract

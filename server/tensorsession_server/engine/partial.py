@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from tensorsession._dtypes import Array
-from tensorsession._text import quote
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.text import quote
 from tensorsession.errors import Cancelled, FailedPrecondition, InvalidArgument
 from tensorsession_server import jobs
 from tensorsession_server.engine.dataflow import Dataflow

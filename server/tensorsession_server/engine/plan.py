@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorsession._dtypes import VARIANT, Array, DType, cast_within_kind, dtype_name
-from tensorsession._text import quote
+from tensorsession._protocol.dtypes import VARIANT, Array, DType, cast_within_kind, dtype_name
+from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, InvalidArgument, NotFound
 from tensorsession_server.engine.attributes import SHAPE, TYPE
 from tensorsession_server.engine.graph import Graph, output_count

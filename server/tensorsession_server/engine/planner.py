@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument, NotFound, ResourceExhausted, Unimplemented
 from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine import calls

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tensorsession._dtypes import DType, dtype_name
-from tensorsession._text import quote
+from tensorsession._protocol.dtypes import DType, dtype_name
+from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.nodes import Node
 from tensorsession_server.engine.operations import Operation

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, NotFound, Unimplemented
 from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.graph import Graph, check_input_count
@@ -14,7 +14,7 @@ from tensorsession_server.engine.nodes import KERNEL_ERRORS, Node, blame, malfor
 from tensorsession_server.engine.planner import Planner
 from tensorsession_server.engine.support import is_supported
 from tensorsession_server.limits import Limits
-from tensorsession_server.state.ledger import Account
+from tensorsession_server.memory.ledger import Account
 
 
 @dataclass

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Iterable
 from time import perf_counter
 
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
 from tensorsession_server.engine.memory import CHARGED_BYTES, Intermediates
 from tensorsession_server.engine.trace import Trace
 from tensorsession_server.kernels.context import Context, SessionState

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
 from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.execution import execute
 from tensorsession_server.engine.graph import Graph

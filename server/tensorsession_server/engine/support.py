@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.errors import Unimplemented
 from tensorsession_server.engine.nodes import KINDS
 from tensorsession_server.kernels.registry import kernels

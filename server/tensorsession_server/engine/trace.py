@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorsession._codec import encode_shape
-from tensorsession._dtypes import TO_WIRE
+from tensorsession._protocol.dtypes import TO_WIRE
+from tensorsession._protocol.protobuf import DEVICE
+from tensorsession._protocol.tensors import encode_shape
 from tensorsession.v1 import run_metadata_pb2
-from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.values import DEVICE, size_of
+from tensorsession_server.memory.ledger import Account
+from tensorsession_server.memory.values import size_of
 
 # Once a trace has this many entries, it takes only the first execution of each node, so a long loop cannot fill memory.
 MAX_REPEATED_ENTRIES = 10_000

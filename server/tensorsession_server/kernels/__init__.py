@@ -1,1 +1,1 @@
-"""The ops, one family a file. `registry.py` says how to write one."""
+"""The ops, one family a folder. `registry.py` says how to write one."""

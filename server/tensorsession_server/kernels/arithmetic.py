@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tensorsession._dtypes import DType
+from tensorsession._protocol.dtypes import DType
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import FLOAT32, reserve_result
 from tensorsession_server.kernels.registry import HALF, Array

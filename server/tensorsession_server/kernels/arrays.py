@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorsession._codec import MAX_RANK
-from tensorsession._dtypes import Array, DType, dtype_name
+from tensorsession._protocol.dtypes import Array, DType, dtype_name
+from tensorsession._protocol.tensors import MAX_RANK
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.registry import HALF, INDEX
 from tensorsession_server.kernels.work import LARGE_BYTES, reserve, reserve_bytes
-from tensorsession_server.state import elements
+from tensorsession_server.resources import elements
 
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.table import ModelTable
-from tensorsession_server.state.containers import Containers
-from tensorsession_server.state.handles import HandleTable
-from tensorsession_server.state.ledger import Account
+from tensorsession_server.resources.containers import Containers
+from tensorsession_server.resources.handles import HandleTable
 
 
 @dataclass(slots=True)

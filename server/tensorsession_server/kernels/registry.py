@@ -39,8 +39,8 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsession._dtypes import BFLOAT16, STRING
-from tensorsession._dtypes import DType as DType
+from tensorsession._protocol.dtypes import BFLOAT16, STRING
+from tensorsession._protocol.dtypes import DType as DType
 
 Array: TypeAlias = Annotated[NDArray[Any], "data"]
 Index: TypeAlias = Annotated[NDArray[Any], "index"]
@@ -128,6 +128,6 @@ def kernel(
 def kernels() -> Mapping[str, Kernel]:
     """Every kernel, by op. The families are imported on first use, which keeps the server's start short."""
     assert __package__
-    for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
-        importlib.import_module(f"{__package__}.{module.name}")
+    for module in pkgutil.walk_packages(importlib.import_module(__package__).__path__, f"{__package__}."):
+        importlib.import_module(module.name)
     return _KERNELS

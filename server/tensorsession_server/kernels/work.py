@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from tensorsession._codec import MAX_RANK
-from tensorsession._dtypes import DType
+from tensorsession._protocol.dtypes import DType
+from tensorsession._protocol.tensors import MAX_RANK
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.state.ledger import Account
+from tensorsession_server.memory.ledger import Account
 
 T = TypeVar("T")
 

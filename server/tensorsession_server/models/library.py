@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorsession._dtypes import Array, dtype_name
-from tensorsession._text import format_bytes
+from tensorsession._protocol.dtypes import Array, dtype_name
+from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession_server.limits import Limits
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models import loading
 from tensorsession_server.models.settings import ModelSettings, require_extra
 from tensorsession_server.models.signature import Signature
-from tensorsession_server.state.ledger import Account
 
 if TYPE_CHECKING:
     from tensorsession_server.models.runtime import Runtime

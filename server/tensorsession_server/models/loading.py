@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,14 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from tensorsession._dtypes import Array
-from tensorsession._text import format_bytes
-from tensorsession._wire import memory
+from tensorsession._protocol import memory
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.messages import is_out_of_memory, readable
 from tensorsession_server.models.settings import ModelSettings
 from tensorsession_server.models.signature import Signature, read_specs
-from tensorsession_server.state.ledger import Account
 
 if TYPE_CHECKING:
     from tensorsession_server.models.runtime import Runtime
@@ -95,21 +96,30 @@ async def _open(path: str, settings: ModelSettings, arena_bytes: int) -> Runtime
 
 async def _rehearse(path: str, sent: IO[bytes] | None, settings: ModelSettings, room: int) -> tuple[Signature, int]:
     task = {"path": path, "trusted": sent is None, "provider": settings.model_provider, "memory": room}
-    child = await asyncio.create_subprocess_exec(
-        *(sys.executable, _REHEARSAL, json.dumps(task)),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-        pass_fds=[sent.fileno()] if sent else [],
-        start_new_session=True,  # Ctrl-C is for the server, which lets its calls finish
-    )
-    assert child.stdin and child.stdout and child.stderr
-    try:
-        output, log, _ = await asyncio.gather(child.stdout.read(), child.stderr.read(), child.wait())
-    finally:
-        child.stdin.close()
-        with contextlib.suppress(ProcessLookupError):
+    # Not the loop's own subprocesses: uvloop forks, which is unsafe beside gRPC's threads.
+    with tempfile.TemporaryFile() as errors:
+        child = subprocess.Popen(
+            [sys.executable, _REHEARSAL, json.dumps(task)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            pass_fds=[sent.fileno()] if sent else [],
+            start_new_session=True,  # Ctrl-C is for the server, which lets its calls finish
+        )
+
+        def report_of() -> bytes:
+            with child:  # its input stays open until then, as it ends with that
+                assert child.stdout is not None
+                output = child.stdout.read()
+                child.wait()
+            return output
+
+        try:
+            output = await asyncio.to_thread(report_of)
+        finally:
             child.kill()
+        errors.seek(0)
+        log = errors.read()
     report = json.loads(output.splitlines()[-1]) if output and not child.returncode else None
     # A constant that fails to fold is only logged, and would be folded here, where there is no limit.
     if is_out_of_memory(log.decode(errors="replace") + (report or {}).get("failed", "")):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|MemoryError|Failed to allocate|Available memory of|Arena alloc failed")
 # Its code for the error, and the place in its C++ source with the function's signature.

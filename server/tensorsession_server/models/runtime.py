@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorsession._arrays import as_array
-from tensorsession._dtypes import STRING, Array
-from tensorsession._text import format_bytes, quote
+from tensorsession._protocol.arrays import as_array
+from tensorsession._protocol.dtypes import STRING, Array
+from tensorsession._protocol.text import format_bytes, quote
 from tensorsession.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from tensorsession_server.models import rehearsal
 from tensorsession_server.models.messages import is_out_of_memory, readable

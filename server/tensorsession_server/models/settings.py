@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound
 
 CPU_PROVIDER = "CPUExecutionProvider"

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsession._codec import MAX_RANK
-from tensorsession._dtypes import STRING, Array, DType, dtype_name
-from tensorsession._text import quote, quote_all
+from tensorsession._protocol.dtypes import STRING, Array, DType, dtype_name
+from tensorsession._protocol.tensors import MAX_RANK
+from tensorsession._protocol.text import quote, quote_all
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.state.shapes import PartialShape, compatible
+from tensorsession_server.resources.shapes import PartialShape, compatible
 
 _SAME_NAME = "bool float16 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 _DTYPES = {f"tensor({name})": np.dtype(name) for name in _SAME_NAME.split()}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import secrets
 
-from tensorsession._text import quote
+from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.library import Model
-from tensorsession_server.state.ledger import Account
 
 _ENTRY_OVERHEAD = 1024
 

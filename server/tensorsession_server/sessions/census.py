@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tensorsession_server.resources.queue import Queue
+from tensorsession_server.resources.staging_area import StagingArea
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.waiting import Waiter
 from tensorsession_server.sessions.tenant import Tenant
-from tensorsession_server.state.queue import Queue
-from tensorsession_server.state.staging_area import StagingArea
-from tensorsession_server.state.staging_map import StagingMap
-from tensorsession_server.state.waiting import Waiter
 
 
 class Place(NamedTuple):

@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.messages import CallId
 from tensorsession.errors import Error
-from tensorsession.v1.call_pb2 import CallId
-from tensorsession_server.sessions.replies import Reply
-from tensorsession_server.sessions.session import Session
-from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.sessions.session import Running, Session
 
 if TYPE_CHECKING:
     from tensorsession_server.sessions.tenant import Tenant
 
 
+class StoredReply(NamedTuple):
+    """A serialized response, and the payloads that it names."""
+
+    body: bytes
+    payloads: Sequence[Array]
+
+
 class Storage(Protocol):
     # Set by whatever may have changed the state since the last snapshot.
     changed: bool
+    # The calls in progress. One that is not atomic may change more, and say nothing until it ends.
+    running: set[Running]
 
     async def snapshot(self) -> None: ...
 
@@ -30,12 +40,12 @@ class Storage(Protocol):
 
     def make_durable(self, tenant: Tenant, container: str, name: str, staging: StagingMap) -> None: ...
 
-    def keep_reply(self, tenant: Tenant, call_id: CallId, reply: Reply) -> None:
+    def keep_reply(self, tenant: Tenant, call_id: CallId, reply: StoredReply) -> None:
         """It commits with the changes that were made in this step of the event loop."""
 
     def acknowledge(self, tenant: Tenant, call_id: CallId) -> None: ...
 
-    async def earlier_reply(self, tenant: Tenant, call_id: CallId) -> Reply | None:
+    async def earlier_reply(self, tenant: Tenant, call_id: CallId) -> StoredReply | None:
         """For a retry from before a restart: None if it changed no durable map. Raises if that cannot be known."""
 
     def was_durable(self, staging: StagingMap, epoch: int) -> bool:

@@ -6,11 +6,11 @@ import secrets
 from collections.abc import Callable, Iterable
 
 from tensorsession_server.limits import Limits, default_max_memory
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.settings import ModelSettings
+from tensorsession_server.resources.shard import Shard
 from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.tenant import Tenant
-from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.shard import Shard
 
 
 class Host:
@@ -50,4 +50,4 @@ def _reclaim(account: Account, tenants: Iterable[Tenant], size: int) -> None:
         if account.used > goal:
             tenant.evict(session)
     for tenant in sorted(tenants, key=lambda tenant: -tenant.replies.nbytes):
-        tenant.replies.shed(account.used - goal)
+        tenant.replies.shed(lambda: account.used <= goal)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.messages import CallId
+from tensorsession._protocol.methods import Method
 from tensorsession.errors import Aborted, Error, InvalidArgument
-from tensorsession.v1.call_pb2 import CallId
-from tensorsession_server.state.ledger import Account
+from tensorsession_server.memory.ledger import Account
 
 MAX_CLIENTS = 100_000
 MAX_NAME_LENGTH = 64
@@ -20,26 +20,20 @@ RETRY_WINDOW_SECONDS = 3600
 _REPLY_OVERHEAD = 300
 
 
-class Reply(NamedTuple):
-    body: bytes
-    payloads: Sequence[Array] | None = None
-    method: str = ""  # that it answers, if known
+class Reply:
+    """A response, with the bytes of its small tensors, and its large ones."""
 
+    __slots__ = ("method", "response", "small_bytes", "tensors")
 
-class Running:
-    """A call that waits, and is cancelled when its last listener leaves."""
-
-    __slots__ = ("job", "listeners", "method")
-
-    def __init__(self, job: asyncio.Future[Reply | Error], method: str = "") -> None:
-        self.job = job
+    def __init__(self, method: Method, response: Any, small_bytes: int, tensors: Sequence[Array]) -> None:
         self.method = method
-        self.listeners = 1
+        self.response = response
+        self.small_bytes = small_bytes
+        self.tensors = tensors
 
-    def leave(self) -> None:
-        self.listeners -= 1
-        if not self.listeners:
-            self.job.cancel()
+    @property
+    def nbytes(self) -> int:
+        return self.small_bytes + sum([tensor.nbytes for tensor in self.tensors])
 
 
 class Caller:
@@ -48,7 +42,7 @@ class Caller:
     __slots__ = ("calls", "forgotten_below", "last_seen")
 
     def __init__(self) -> None:
-        self.calls: dict[int, Reply | Error | Running] = {}
+        self.calls: dict[int, Any] = {}  # each outcome, or the call while it waits
         self.forgotten_below = 0
         self.last_seen = 0.0
 
@@ -67,31 +61,27 @@ class KeptReplies:
         self._account = account
         self._limit = limit
         self._callers: OrderedDict[str, Caller] = OrderedDict()  # least recently seen first
-        self._sizes: OrderedDict[tuple[Caller, int], int] = OrderedDict()  # oldest first
+        # Oldest first: what each adds to `nbytes`, toward the limit, and to the ledger besides its pinned tensors.
+        self._sizes: OrderedDict[tuple[Caller, int], tuple[int, int, int]] = OrderedDict()
+        self._limited_bytes = 0
         self._unsure_until = 0.0
 
     def caller(self, call_id: CallId) -> Caller:
         """Notes what the call acknowledges. Its earlier attempt, if there was one, is in the result's `calls`."""
-        caller = self.find(call_id.client, call_id.sequence, call_id.retry_of_epoch)
-        self.drop_below(caller, call_id.acknowledged_below)
-        if call_id.sequence < caller.forgotten_below and call_id.sequence not in caller.calls:  # it acknowledged itself
-            raise not_kept()
-        return caller
-
-    def find(self, name: str, sequence: int, retry_of_epoch: int) -> Caller:
-        """As `caller`, but it acknowledges nothing."""
+        name, sequence = call_id.client, call_id.sequence
         now = time.monotonic()
         caller = self._callers.get(name)
         if caller is not None:
             self._callers.move_to_end(name)
         elif not 0 < len(name) <= MAX_NAME_LENGTH or not sequence:
             raise InvalidArgument(f"call_id needs a client of 1 to {MAX_NAME_LENGTH} bytes, and a sequence from 1")
-        elif retry_of_epoch and now < self._unsure_until:
+        elif call_id.retry_of_epoch and now < self._unsure_until:
             raise not_kept()
         else:
             self._forget_callers(now)
             caller = self._callers[name] = Caller()
         caller.last_seen = now
+        self.drop_below(caller, call_id.acknowledged_below)
         if sequence < caller.forgotten_below and sequence not in caller.calls:
             raise not_kept()
         return caller
@@ -101,41 +91,48 @@ class KeptReplies:
         if caller is not None:
             self.drop_below(caller, call_id.acknowledged_below)
 
-    def keep(self, caller: Caller, sequence: int, outcome: Reply | Error) -> None:
-        size = _REPLY_OVERHEAD
-        if isinstance(outcome, Reply):
-            size += len(outcome.body)
-            for payload in outcome.payloads or ():
-                size += payload.nbytes
-        if size > self._limit:
+    def keep(self, caller: Caller, sequence: int, outcome: Reply | Error, needed: bool = False) -> None:
+        """One that is `needed` is kept even if it alone is over the limit."""
+        size = charged = _REPLY_OVERHEAD
+        if type(outcome) is Reply:
+            size = charged = charged + outcome.small_bytes
+            if outcome.tensors:
+                size = _REPLY_OVERHEAD + outcome.nbytes
+        limited = size if size <= self._limit else 0
+        if not (limited or needed):
             caller.calls.pop(sequence, None)
             caller.forgotten_below = max(caller.forgotten_below, sequence + 1)
             return
         caller.calls[sequence] = outcome
-        self._sizes[caller, sequence] = size
+        self._sizes[caller, sequence] = size, limited, charged
         self.nbytes += size
-        self._account.charge(size, force=True)
-        if self.nbytes > self._limit:
-            self.shed(self.nbytes - self._limit)
+        self._limited_bytes += limited
+        self._account.charge(charged, force=True)
+        if size != charged:
+            self._account.pin(caller.calls[sequence].tensors)
+        while self._limited_bytes > self._limit:
+            self._drop(*next(key for key, sizes in self._sizes.items() if sizes[1]))
 
-    def shed(self, size: int) -> None:
-        """Drops the oldest replies, to free `size` bytes."""
-        goal = self.nbytes - size
-        while self._sizes and self.nbytes > goal:
+    def shed(self, enough: Callable[[], bool]) -> None:
+        """Drops the oldest replies, until that is `enough`."""
+        while self._sizes and not enough():
             self._drop(*next(iter(self._sizes)))
 
     def drop_below(self, caller: Caller, below: int) -> None:
         if below > caller.forgotten_below:
             caller.forgotten_below = below
         for sequence in [*caller.calls] if below else ():
-            if sequence < below and type(caller.calls[sequence]) is not Running:
+            if sequence < below and (caller, sequence) in self._sizes:
                 self._drop(caller, sequence)
 
     def _drop(self, caller: Caller, sequence: int) -> None:
-        size = self._sizes.pop((caller, sequence))
+        size, limited, charged = self._sizes.pop((caller, sequence))
         self.nbytes -= size
-        self._account.refund(size)
-        del caller.calls[sequence]
+        self._limited_bytes -= limited
+        self._account.refund(charged)
+        outcome = caller.calls.pop(sequence)
+        if size != charged:
+            self._account.unpin(outcome.tensors)
         if sequence >= caller.forgotten_below:
             caller.forgotten_below = sequence + 1
 
@@ -144,7 +141,10 @@ class KeptReplies:
             name, caller = next(iter(self._callers.items()))
             if len(self._callers) < MAX_CLIENTS and now - caller.last_seen < RETRY_WINDOW_SECONDS:
                 return
-            if any(isinstance(call, Running) for call in caller.calls.values()) and len(self._callers) < MAX_CLIENTS:
+            if (
+                any((caller, sequence) not in self._sizes for sequence in caller.calls)
+                and len(self._callers) < MAX_CLIENTS
+            ):
                 caller.last_seen = now  # it waits, however long ago it came
                 self._callers.move_to_end(name)
                 continue

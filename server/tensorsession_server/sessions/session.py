@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
-import asyncio
 import secrets
 import time
 from collections.abc import Coroutine, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from tensorsession._dtypes import Array, DType
-from tensorsession._text import quote
+from tensorsession._protocol.dtypes import Array, DType
+from tensorsession._protocol.text import quote
 from tensorsession.errors import DeadlineExceeded, InvalidArgument
 from tensorsession_server import jobs
 from tensorsession_server.engine.runner import Runner
 from tensorsession_server.kernels.context import SessionState
 from tensorsession_server.limits import Limits
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.table import ModelTable
+from tensorsession_server.resources.containers import Containers
+from tensorsession_server.resources.handles import HandleTable, new_handle
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.tensor_array import TensorArray
+from tensorsession_server.resources.waiting import cancelled_waits
 from tensorsession_server.sessions.takes import Takes
-from tensorsession_server.state.containers import Containers
-from tensorsession_server.state.handles import HandleTable, new_handle
-from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.staging_map import StagingMap
-from tensorsession_server.state.tensor_array import TensorArray
 
 T = TypeVar("T")
 
 _SESSION_OVERHEAD = 16 * 1024
 _TENSOR_ARRAY_OVERHEAD = 1024
+
+
+class Running(Protocol):
+    """A call that waits."""
+
+    atomic: bool
+
+    def cancel(self) -> None: ...
 
 
 class Session:
@@ -50,7 +58,7 @@ class Session:
         self.private_map: StagingMap | None = None
         self.takes = Takes()
         # The calls that wait. Each holds the lease.
-        self.calls: set[asyncio.Future[Any]] = set()
+        self.calls: set[Running] = set()
         self._limits = limits
         self._gradient_names: dict[TensorArray, str] = {}
 
@@ -64,11 +72,7 @@ class Session:
         """Those that are open. One that a graph op has closed stays in `tensor_arrays` until a call names it."""
         return sum(not array.closed for array in self.tensor_arrays.values())
 
-    def track(self, call: asyncio.Future[Any]) -> None:
-        self.calls.add(call)
-        call.add_done_callback(self._untrack)
-
-    def _untrack(self, call: asyncio.Future[Any]) -> None:
+    def end_call(self, call: Running) -> None:
         self.calls.discard(call)
         self.last_used = time.monotonic()
 
@@ -76,12 +80,18 @@ class Session:
         self, run: Coroutine[Any, Any, T], timeout: float | None, what: str = "run"
     ) -> Coroutine[Any, Any, T]:
         limit = self._limits.max_run_time
-        if limit and (timeout is None or timeout > limit):
-            message = f"the {what} took over {limit:g} s, the server's limit; raise --max-run-time"
-            return jobs.within(limit, run, lambda: DeadlineExceeded(message, "RUN_TIME_LIMIT"))
-        if timeout is None:
+        if timeout is None and not limit:
             return run
-        return jobs.within(timeout, run, lambda: DeadlineExceeded(f"the {what} passed its timeout of {timeout:.3g} s"))
+        cancelled_waits.set(waits := list[str]())
+
+        def expired(message: str, reason: str = "") -> DeadlineExceeded:
+            waiting = f" while it waited on {', '.join(list(dict.fromkeys(waits))[:5])}" if waits else ""
+            return DeadlineExceeded(message.format(waiting), reason)
+
+        if timeout is None or (limit and timeout > limit):
+            message = f"the {what} took over {limit:g} s, the server's limit{{}}; raise --max-run-time"
+            return jobs.within(limit, run, lambda: expired(message, "RUN_TIME_LIMIT"))
+        return jobs.within(timeout, run, lambda: expired(f"the {what} passed its timeout of {timeout:.3g} s{{}}"))
 
     def keep(self, tensors: Sequence[Array]) -> list[str]:
         handles = {new_handle(): tensor for tensor in tensors}

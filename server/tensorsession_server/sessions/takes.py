@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tensorsession.errors import Aborted, InvalidArgument
-from tensorsession_server.state.map_images import MapJournal
+from tensorsession_server.resources.staging_map.images import MapJournal
 
 
 class Lender(Protocol):
@@ -22,11 +22,11 @@ class Lender(Protocol):
 
 
 class Peer:
-    """A client's connection, for what must go when it does."""
+    """A client's group of connections, for what must go when the last of them does."""
 
-    def __init__(self, hang_up: Callable[[], None], *, maps_files: bool) -> None:
-        self.hang_up = hang_up
-        self.maps_files = maps_files
+    def __init__(self) -> None:
+        self.name = ""
+        self.connections = 1
         self.ended = False
         self.takes: dict[Take, None] = {}
         self._lease: float | None = None
@@ -92,6 +92,9 @@ class Takes:
 
     def map_of(self, name: str) -> Lender | None:
         return self._takes[name].staging if name in self._takes else None
+
+    def maps_of(self, name: str) -> list[Any]:
+        return [self._takes[name].staging] if name in self._takes else []
 
     def commit(self, name: str, count: int | None) -> None:
         take = self._takes.get(name)

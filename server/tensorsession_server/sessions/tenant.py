@@ -7,21 +7,23 @@ import logging
 import secrets
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
-from tensorsession._cluster.placement import session_prefix
-from tensorsession._text import format_bytes
+from tensorsession._protocol.messages import CallId
+from tensorsession._protocol.placement import session_prefix
+from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession_server.limits import Limits
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.library import Library
 from tensorsession_server.models.settings import ModelSettings
+from tensorsession_server.resources.containers import Containers
+from tensorsession_server.resources.waiting import calling_session
 from tensorsession_server.sessions.durability import Storage
 from tensorsession_server.sessions.replies import KeptReplies
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer, Takes
-from tensorsession_server.state.containers import Containers
-from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.waiting import calling_session
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class Tenant:
         self.replies = KeptReplies(self.account, limits.max_kept_replies)
         self.sessions: dict[str, Session] = {}
         self.peers: dict[str, Peer] = {}
+        self.connections: dict[str, Callable[[], None]] = {}  # what ends each, by the client that its hello named
         self.takes = Takes()  # those whose sessions are on other shards
         self.storage: Storage | None = None
         self._lease_timers: dict[str, asyncio.TimerHandle] = {}
@@ -54,6 +57,11 @@ class Tenant:
         if self.storage is None:
             raise FailedPrecondition(f"{what} needs a server that was started with --state-dir", "NO_STATE_DIR")
         return self.storage
+
+    def acknowledge(self, call_id: CallId) -> None:
+        self.replies.acknowledge(call_id)
+        if self.storage is not None:
+            self.storage.acknowledge(self, call_id)
 
     def create_session(
         self,

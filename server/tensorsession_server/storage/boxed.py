@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorsession._dtypes import Array
-from tensorsession_server.kernels.variants import OptionalValue, TensorList
-from tensorsession_server.state.handles import HandleResource
-from tensorsession_server.state.partition import Partition
-from tensorsession_server.state.queue import Queue
-from tensorsession_server.state.resource_name import ResourceName
-from tensorsession_server.state.shared_maps import SecondMap
-from tensorsession_server.state.staging_area import StagingArea
-from tensorsession_server.state.staging_map import StagingMap
-from tensorsession_server.state.table import Table
-from tensorsession_server.state.variable import ResourceVariable, Variable
+from tensorsession._protocol.dtypes import Array
+from tensorsession_server.kernels.stateful.variants import OptionalValue, TensorList
+from tensorsession_server.resources.handles import HandleResource
+from tensorsession_server.resources.queue import Queue
+from tensorsession_server.resources.resource_name import ResourceName
+from tensorsession_server.resources.staging_area import StagingArea
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.names import SecondMap
+from tensorsession_server.resources.staging_map.partition import Partition
+from tensorsession_server.resources.table import Table
+from tensorsession_server.resources.variable import ResourceVariable, Variable
 from tensorsession_server.storage import fields
 
 # What the format calls each class of resource.

@@ -7,8 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tensorsession.v1.call_pb2 import CallId
-from tensorsession_server.sessions.replies import MAX_CLIENTS, RETRY_WINDOW_SECONDS, Reply, not_kept
+from tensorsession._protocol.messages import CallId
+from tensorsession_server.sessions.durability import StoredReply
+from tensorsession_server.sessions.replies import MAX_CLIENTS, RETRY_WINDOW_SECONDS, not_kept
 from tensorsession_server.storage import fields
 from tensorsession_server.storage.documents import Document
 from tensorsession_server.storage.journal import Batch, Journal
@@ -45,12 +46,12 @@ class CallRecords:
         self._with_replies: OrderedDict[tuple[str, int], None] = OrderedDict()
         self._bytes = 0
 
-    def keep(self, call_id: CallId, reply: Reply, start: int) -> None:
-        size = 1 + len(reply.body) + sum([payload.nbytes for payload in reply.payloads or ()])
+    def keep(self, call_id: CallId, reply: StoredReply, start: int) -> None:
+        size = 1 + len(reply.body) + sum([payload.nbytes for payload in reply.payloads])
         kept = Kept(0, size if size <= self._limit else 0, call_id.acknowledged_below, start, time.monotonic())
         document = self._document(call_id.client, call_id.sequence, kept)
         if kept.size:
-            document.update(reply=reply.body, payloads=list(reply.payloads or ()))
+            document.update(reply=reply.body, payloads=list(reply.payloads))
         self._journal.add_change(_NewRecord(self, document, kept))
 
     def add(self, client: str, sequence: int, kept: Kept) -> None:
@@ -78,7 +79,7 @@ class CallRecords:
             if sequence < call_id.acknowledged_below:
                 self._forget(call_id.client, sequence)
 
-    async def reply(self, call_id: CallId) -> Reply | None:
+    async def reply(self, call_id: CallId) -> StoredReply | None:
         calls = self._clients.get(call_id.client, {})
         kept = calls.get(call_id.sequence)
         if kept is None and all(call_id.sequence >= each.acknowledged_below for each in calls.values()):
@@ -86,7 +87,7 @@ class CallRecords:
         if kept is None or not kept.size:
             raise not_kept()
         document, tensor = await self._journal.read(kept.record)
-        return Reply(tensor(document["reply"]).tobytes(), fields.many(tensor)(document["payloads"]))
+        return StoredReply(tensor(document["reply"]).tobytes(), fields.many(tensor)(document["payloads"]))
 
     def _document(self, client: str, sequence: int, kept: Kept) -> Document:
         about = {"size": kept.size, "acknowledged_below": kept.acknowledged_below, "start": kept.start}

@@ -10,17 +10,18 @@ import os
 import time
 from pathlib import Path
 
+from tensorsession._protocol.messages import CallId
 from tensorsession.errors import Aborted, Error, FailedPrecondition
-from tensorsession.v1.call_pb2 import CallId
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.sessions.durability import StoredReply
 from tensorsession_server.sessions.host import Host
-from tensorsession_server.sessions.replies import Reply, not_kept
-from tensorsession_server.sessions.session import Session
+from tensorsession_server.sessions.replies import not_kept
+from tensorsession_server.sessions.session import Running, Session
 from tensorsession_server.sessions.tenant import Tenant
-from tensorsession_server.state.staging_map import StagingMap
 from tensorsession_server.storage import disk, fields
 from tensorsession_server.storage.boxed import KINDS
 from tensorsession_server.storage.call_records import CallRecords
-from tensorsession_server.storage.cut import session_document
+from tensorsession_server.storage.capture import session_document
 from tensorsession_server.storage.durable_map import DurableMap
 from tensorsession_server.storage.journal import Journal, Outcome, read_mark
 from tensorsession_server.storage.maps import MapName
@@ -52,7 +53,7 @@ def load(path: Path, host: Host) -> tuple[Recovered, SnapshotLoader]:
             raise Damaged(f"it has {commits} of the {marked} commits that were made")
     deleted = dict(sorted(recovered.deletions.values(), key=lambda deletion: deletion[1]))
     alive = recovered.sessions if recovered.history.start else None
-    loader = SnapshotLoader(host, alive, lambda name, cut: name in recovered.maps or cut <= deleted.get(name, -1))
+    loader = SnapshotLoader(host, alive, lambda name, serial: name in recovered.maps or serial <= deleted.get(name, -1))
     way_out_too = "restore it from a backup, or move it away to start with only the durable maps"
     with disk.reading(path / SNAPSHOT, way_out_too):
         if (path / SNAPSHOT).exists():
@@ -99,11 +100,12 @@ class StateDirectory:
                     disk.sync(path.absolute().parent)
             self._journal = Journal(RecordFile.for_commits(path / JOURNAL), path / MARK, recovered.last_number + 1)
         self.changed = False
+        self.running: set[Running] = set()
         self._path = path
         self._host = host
         self._history, self._history_record = recovered.history, recovered.history_record
-        cuts = max([loader.header.serial, *(cuts for _, cuts in recovered.deletions.values())])
-        self._snapshots = Snapshots(path / SNAPSHOT, host, self._journal, cuts, recovered.deletions)
+        serial = max([loader.header.serial, *(serial for _, serial in recovered.deletions.values())])
+        self._snapshots = Snapshots(path / SNAPSHOT, host, self._journal, serial, recovered.deletions)
         self._session_records = {session_id: number for session_id, (number, _) in recovered.sessions.items()}
         self._calls: dict[str, CallRecords] = {}
         self._periodic: asyncio.Task[None] | None = None
@@ -129,7 +131,7 @@ class StateDirectory:
         log.info("keeping state in %s, from which %d sessions came back", self._path, sessions)
 
     async def close(self) -> bool:
-        """Call it once the doors are closed. Returns whether the last snapshot was saved."""
+        """Call it once the listeners are closed. Returns whether the last snapshot was saved."""
         if self._periodic is not None:
             self._periodic.cancel()
         self._journal.flush()
@@ -142,8 +144,7 @@ class StateDirectory:
         return True
 
     async def snapshot(self) -> None:
-        # A call that is still running may change more, and say nothing until it ends.
-        self.changed = any(each.calls for tenant in self._host.tenants.values() for each in tenant.sessions.values())
+        self.changed = False
         saving = asyncio.create_task(self._snapshots.save(self._session_records))
         saving.add_done_callback(self._note_failure)
         await asyncio.shield(saving)  # its thread cannot be stopped
@@ -167,13 +168,14 @@ class StateDirectory:
         identity = next(self._journal.pending.numbers)
         self._durable(map_name, staging, identity, self._history.start if was_used else 0).change()
 
-    def keep_reply(self, tenant: Tenant, call_id: CallId, reply: Reply) -> None:
+    def keep_reply(self, tenant: Tenant, call_id: CallId, reply: StoredReply) -> None:
         self._calls_of(tenant.name).keep(call_id, reply, self._history.start)
 
     def acknowledge(self, tenant: Tenant, call_id: CallId) -> None:
-        self._calls_of(tenant.name).acknowledge(call_id)
+        if (calls := self._calls.get(tenant.name)) is not None:
+            calls.acknowledge(call_id)
 
-    async def earlier_reply(self, tenant: Tenant, call_id: CallId) -> Reply | None:
+    async def earlier_reply(self, tenant: Tenant, call_id: CallId) -> StoredReply | None:
         start = self._history.start_of(call_id.retry_of_epoch)
         if not start:
             message = "this call was first sent to a server with other state, and may have run; it was not run here"
@@ -214,6 +216,6 @@ class StateDirectory:
     async def _snapshot_every(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds)
-            if self.changed:
+            if self.changed or not all(call.atomic for call in self.running):
                 with contextlib.suppress(Exception):  # it has been logged
                     await self.snapshot()

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorsession._codec import from_content, join_strings
-from tensorsession._dtypes import STRING, TO_WIRE, VARIANT, Array, DType, dtype_name
-from tensorsession_server.state.values import buffer_of
+from tensorsession._protocol.dtypes import STRING, TO_WIRE, VARIANT, Array, DType, dtype_name
+from tensorsession._protocol.tensors import from_content, join_strings
+from tensorsession_server.memory.values import buffer_of
 from tensorsession_server.storage import boxed, fields
 from tensorsession_server.storage.record_file import Record, StoredRecord
 

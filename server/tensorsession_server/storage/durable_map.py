@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tensorsession.errors import Aborted
-from tensorsession_server.state.containers import Containers
-from tensorsession_server.state.map_images import ItemImage, image_of, images_at, restore
-from tensorsession_server.state.map_items import Item
-from tensorsession_server.state.staging_map import StagingMap
+from tensorsession_server.resources.containers import Containers
+from tensorsession_server.resources.staging_map.images import ItemImage, image_of, images_at, restore
+from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.storage.journal import Batch, Journal
 from tensorsession_server.storage.maps import MapName
 
@@ -46,7 +46,7 @@ class DurableMap:
         staging.journal = self
 
     def before_change(self, keys: Iterable[int | None]) -> None:
-        self.journal.stir()
+        self.journal.wake()
         self.change().remember(keys)
 
     def after_put(self, items: Iterable[Item]) -> None:
@@ -63,7 +63,7 @@ class DurableMap:
             self.before_change(keys)
 
     def before_serving(self) -> None:
-        self.journal.stir()
+        self.journal.wake()
 
     def before_destroy(self) -> None:
         self.before_change(self.staging.all_keys())

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from tensorsession._codec import MAX_RANK
-from tensorsession._dtypes import FROM_WIRE, DType, dtype_name
+from tensorsession._protocol.dtypes import FROM_WIRE, DType, dtype_name
+from tensorsession._protocol.tensors import MAX_RANK
 from tensorsession_server.storage.record_file import Damaged
 
 Reader: TypeAlias = Callable[[Any], Any]

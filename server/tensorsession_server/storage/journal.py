@@ -85,16 +85,16 @@ class Journal:
         self._writer = DocumentWriter()
         self._writing: Batch | None = None
         self._busy = False
-        self._stirred = False
+        self._woken = False
         self._failing = False
 
     def add_change(self, change: Change) -> None:
         self.pending.changes.append(change)
         self.flush()
 
-    def stir(self) -> None:
+    def wake(self) -> None:
         """A call may have been woken. It runs in the next turn of the loop, and the batch must wait for its reply."""
-        self._stirred = True
+        self._woken = True
 
     def flush(self) -> None:
         self.pending.wanted = True
@@ -127,8 +127,8 @@ class Journal:
         await self._loop.run_in_executor(self._thread, self._file.close)
 
     def _start(self) -> None:
-        if self._stirred:
-            self._stirred = False
+        if self._woken:
+            self._woken = False
             self._loop.call_soon(self._start)
             return
         lasting, self.pending = self.pending, Batch(self.pending.numbers)
@@ -160,8 +160,8 @@ class Journal:
         if failure is None:
             for change in batch.changes:
                 change.finish(committed=True)
-        elif self._stirred:
-            self._stirred = False
+        elif self._woken:
+            self._woken = False
             self._loop.call_soon(self._finish, lasting, batch, failure)
             return
         else:

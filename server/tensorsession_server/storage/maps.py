@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
 from tensorsession.v1 import staging_map_pb2 as pb
+from tensorsession_server.resources.staging_map.images import ItemImage, MapImage, restore
+from tensorsession_server.resources.staging_map.items import Layout
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.names import create_map
 from tensorsession_server.sessions.host import Host
-from tensorsession_server.state.map_images import ItemImage, MapImage, restore
-from tensorsession_server.state.map_items import Layout
-from tensorsession_server.state.shared_maps import create_map
-from tensorsession_server.state.staging_map import StagingMap
 from tensorsession_server.storage import fields
 from tensorsession_server.storage.boxed import CLASSES
 from tensorsession_server.storage.fields import count, flag, integer, maybe, text

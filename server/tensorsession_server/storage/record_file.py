@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsession._dtypes import Array
-from tensorsession._wire.transfer import slabs
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.payloads import slabs
 from tensorsession.errors import FailedPrecondition
 
 FORMAT = 2

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
+from tensorsession_server.resources.staging_map.images import ItemImage
+from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.sessions.host import Host
-from tensorsession_server.state.map_images import ItemImage
-from tensorsession_server.state.staging_map import StagingMap
 from tensorsession_server.storage import fields, maps
 from tensorsession_server.storage.call_records import Kept, read_kept
 from tensorsession_server.storage.documents import Document, TensorTable, parse
@@ -50,7 +50,7 @@ class Recovered:
         self.history_record: int | None = None
         self.sessions: dict[str, tuple[int, Document]] = {}
         self.maps: dict[maps.MapName, RecoveredMap] = {}
-        # By record: a durable map that was deleted, and how many cuts there had been by then.
+        # By record: a durable map that was deleted, and the serial of the latest snapshot then.
         self.deletions: dict[int, tuple[maps.MapName, int]] = {}
         self.calls: list[tuple[str, str, int, Kept]] = []
         self.last_number = 0

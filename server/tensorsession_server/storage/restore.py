@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from tensorsession.v1.graph_pb2 import GraphDef
-from tensorsession_server.kernels.philox import Philox
+from tensorsession_server.kernels.random.philox import Philox
+from tensorsession_server.memory.ledger import Account
+from tensorsession_server.resources.elements import Element, hold_elements
+from tensorsession_server.resources.queue import Queue, QueueSpec
+from tensorsession_server.resources.staging_area import StagingArea
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.table import Entries, Layer, Table, TableSpec
+from tensorsession_server.resources.tensor_array import MAX_SIZE, Slot, TensorArray
+from tensorsession_server.resources.variable import Variable
+from tensorsession_server.resources.waiting import WaitingRoom
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.state.elements import Element, hold_elements
-from tensorsession_server.state.ledger import Account
-from tensorsession_server.state.queue import Queue, QueueSpec
-from tensorsession_server.state.staging_area import StagingArea
-from tensorsession_server.state.staging_map import StagingMap
-from tensorsession_server.state.table import Entries, Layer, Table, TableSpec
-from tensorsession_server.state.tensor_array import MAX_SIZE, Slot, TensorArray
-from tensorsession_server.state.variable import Variable
-from tensorsession_server.state.waiting import WaitingRoom
 from tensorsession_server.storage import fields, maps
 from tensorsession_server.storage.boxed import CLASSES
 from tensorsession_server.storage.documents import Document, TensorTable, parse
@@ -31,7 +31,7 @@ _index = fields.between(0, MAX_SIZE + 1)
 
 
 class SnapshotHeader(NamedTuple):
-    # Counts the cuts of a directory.
+    # Counts the snapshots of a directory.
     serial: int = 0
     # The epoch that ended with this snapshot, and so lost nothing. 0 if it went on.
     ended_epoch: int = 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.storage import disk
-from tensorsession_server.storage.cut import records_of, take_cut
+from tensorsession_server.storage.capture import capture, records_of
 from tensorsession_server.storage.documents import Document
 from tensorsession_server.storage.journal import Batch, Journal, Outcome
 from tensorsession_server.storage.maps import MapName
@@ -21,48 +21,48 @@ _LARGE_STATE_BYTES = 16 * 1024**2
 
 
 class Snapshots:
-    """`cuts` is how many there have been. `deletions` is as `Recovered` has it."""
+    """`serial` is how many there have been. `deletions` is as `Recovered` has it."""
 
     def __init__(
-        self, path: Path, host: Host, journal: Journal, cuts: int, deletions: dict[int, tuple[MapName, int]]
+        self, path: Path, host: Host, journal: Journal, serial: int, deletions: dict[int, tuple[MapName, int]]
     ) -> None:
         self._path = path
         self._host = host
         self._journal = journal
-        self._cuts = self._saved = cuts
+        self._serial = self._saved = serial
         self._deletions = deletions
         self._lock = asyncio.Lock()
 
     def note_deletion(self, name: MapName) -> Callable[[Batch], None]:
         """A snapshot may have the map from before it was durable, and must not bring that back."""
-        cuts = self._cuts
+        serial = self._serial
 
         def write(batch: Batch) -> None:
-            number = batch.add({"kind": "deletion", "name": name, "cuts": cuts})
+            number = batch.add({"kind": "deletion", "name": name, "cuts": serial})
 
             def note(outcome: Outcome) -> None:
                 if outcome.result() is None:
-                    self._deletions[number] = name, cuts
+                    self._deletions[number] = name, serial
 
             batch.outcome.add_done_callback(note)
 
         return write
 
     async def save(self, session_ids: Collection[str], *, last: bool = False) -> None:
-        """Returns once a cut that was taken during this call is on disk. Calls that wait together share one."""
-        needed = self._cuts + 1
+        """Returns once a snapshot that was taken during this call is on disk. Calls that wait together share one."""
+        needed = self._serial + 1
         async with self._lock:
             if self._saved >= needed and not last:
                 return
-            self._cuts += 1
-            header = {"kind": "snapshot", "serial": self._cuts, "ended_epoch": self._host.epoch if last else 0}
-            documents = [header, *take_cut(self._host, session_ids)]
-            await self._journal.committed()  # the cut leaves out a map that has just become durable
+            self._serial += 1
+            header = {"kind": "snapshot", "serial": self._serial, "ended_epoch": self._host.epoch if last else 0}
+            documents = [header, *capture(self._host, session_ids)]
+            await self._journal.committed()  # a snapshot leaves out a map that has just become durable
             page_size = _LARGE_PAGE if self._host.account.held > _LARGE_STATE_BYTES else _SMALL_PAGE
             await asyncio.to_thread(self._write, documents, page_size)
-            self._saved = self._cuts
-            for number, (_, cuts) in list(self._deletions.items()):
-                if cuts < self._saved:
+            self._saved = self._serial
+            for number, (_, serial) in list(self._deletions.items()):
+                if serial < self._saved:
                     del self._deletions[number]
                     self._journal.pending.remove(number)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorsession._dtypes import Array, DType
+from tensorsession._protocol.dtypes import Array, DType
 from tensorsession.errors import Error
 from tensorsession_server.engine.fast.blocks import Block, FrameLoop
 from tensorsession_server.engine.memory import CHARGED_BYTES

@@ -13,7 +13,7 @@ from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind, blame
 from tensorsession_server.engine.operations import DEAD, Operation, Value
 from tensorsession_server.engine.program import Step
 from tensorsession_server.engine.run import Run
-from tensorsession_server.state.values import Ref
+from tensorsession_server.memory.values import Ref
 
 # The `done` of a step that no control edge leaves.
 NO_SLOT = -1

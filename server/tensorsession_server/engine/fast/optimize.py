@@ -9,7 +9,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from tensorsession._dtypes import Array
+from tensorsession._protocol.dtypes import Array
 from tensorsession_server.engine.fast.arithmetic import UNCHANGED, Compiled, compile_block
 from tensorsession_server.engine.fast.blocks import NO_SLOT, Block, FrameLoop
 from tensorsession_server.engine.fast.simplify import simplify

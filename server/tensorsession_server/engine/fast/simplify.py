@@ -11,7 +11,7 @@ from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind
 from tensorsession_server.engine.operations import KernelCall, Value
 from tensorsession_server.engine.program import Step
 from tensorsession_server.kernels.work import TooLargeForLoop
-from tensorsession_server.state.values import size_of
+from tensorsession_server.memory.values import size_of
 
 _HAND_ON = (Kind.ENTER, Kind.EXIT, Kind.NEXT_ITERATION)
 # A plan keeps its folded values, so they get only a share of what each of its steps is charged.

@@ -1,0 +1,1 @@
+"""All that the client and the server share: the method table, the messages and their encodings."""

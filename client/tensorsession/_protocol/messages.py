@@ -1,0 +1,606 @@
+"""Requests and responses as plain typed values.
+
+Each has the fields of its message in `protos/`, under the same names, and `protobuf.py` converts by those names. What
+any call may carry (its session, timeout and call id) is in the `Envelope` instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import numpy as np
+from msgspec import Meta, Struct, structs
+
+from tensorsession._protocol.dtypes import Array, DType
+from tensorsession.v1.graph_pb2 import GraphDef
+
+# The ranges that protobuf's types would enforce.
+Int32: TypeAlias = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
+Int64: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+UInt32: TypeAlias = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+UInt64: TypeAlias = Annotated[int, Meta(ge=0)]
+LONGEST_SECONDS = 315_576_000_000  # that a Duration may hold
+Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=LONGEST_SECONDS)]
+# None is any rank, and a None within is any length.
+Shape: TypeAlias = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**63 - 1)] | None, ...], Meta(max_length=64)] | None
+
+HANDLE, TENSOR_ARRAY, RESOURCE_HANDLE = "handle", "tensor_array", "resource"
+
+
+class Reference:
+    """Stands for a tensor that the session holds. In a response, a handle comes with its dtype and shape."""
+
+    __slots__ = ("dtype", "kind", "name", "shape")
+
+    def __init__(self, kind: str, name: str, dtype: DType | None = None, shape: tuple[int, ...] = ()) -> None:
+        self.kind = kind
+        self.name = name
+        self.dtype = dtype
+        self.shape = shape
+
+
+if TYPE_CHECKING:
+    Tensor: TypeAlias = Array | Reference
+else:  # msgspec decodes one class of ours for a field, and not a union of them
+
+    class _AnyTensor(type):
+        def __instancecheck__(cls, value):
+            return type(value) is np.ndarray or type(value) is Reference
+
+    class Tensor(metaclass=_AnyTensor):
+        pass
+
+
+class Fields:
+    """The tensors of an item, which travel together."""
+
+    __slots__ = ("names", "tensors")
+
+    def __init__(self, names: tuple[str, ...], tensors: Sequence[Any]) -> None:
+        self.names = names
+        self.tensors: Sequence[Tensor] = tensors
+
+
+class Message(Struct, array_like=True, gc=False):
+    pass
+
+
+def tensor_bytes(value: Any) -> int:
+    """Of the arrays in a message, or in any nest of them."""
+    if isinstance(value, Message):
+        value = structs.astuple(value)
+    elif isinstance(value, Fields | Mapping):
+        value = value.tensors if isinstance(value, Fields) else list(value.values())
+    elif isinstance(value, bytes | str):
+        return 0
+    return sum(map(tensor_bytes, value)) if isinstance(value, list | tuple) else getattr(value, "nbytes", 0)
+
+
+class CallId(Message):
+    client: str = ""
+    sequence: UInt64 = 0
+    acknowledged_below: UInt64 = 0
+    retry_of_epoch: UInt64 = 0
+    withdraw: bool = False
+
+
+class Envelope(Message):
+    session_id: str = ""
+    timeout: Seconds | None = None
+    call_id: CallId | None = None
+    payload_sizes: Sequence[UInt64] = ()
+
+
+class CallError(Message):
+    code: int
+    message: str
+    reason: str
+
+
+class Done(Message):
+    """The response of a call that has nothing to say."""
+
+
+# The server and its sessions
+
+
+class Hello(Message):
+    client: str = ""
+    group: str = ""
+    direct: bool = False
+
+
+class GetServerInfo(Message):
+    direct: bool = False
+
+
+class ClusterInfo(Message):
+    id: str
+    shard: int
+    addresses: list[str]
+
+
+class ServerInfo(Message):
+    version: str
+    max_message_bytes: int
+    epoch: int
+    cluster: ClusterInfo | None = None
+    direct: bytes = b""
+    window_bytes: int = 0
+
+
+class CreateSession(Message):
+    graph: GraphDef | None = None
+    lease: Seconds | None = None
+    renew_interval: Seconds | None = None
+
+
+class NewSession(Message):
+    session_id: str
+    lease: float
+
+
+class RenewSession(Message):
+    release: Sequence[str] = ()
+    acknowledged: Sequence[CallId] = ()
+
+
+class Lease(Message):
+    lease: float | None = None
+
+
+class CloseSession(Message):
+    pass
+
+
+class ExtendSession(Message):
+    graph: GraphDef | None = None
+
+
+class Feed(Message):
+    name: str
+    tensor: Tensor
+
+
+class Run(Message):
+    feeds: Sequence[Feed] = ()
+    fetches: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    keep: Sequence[UInt32] = ()
+    trace: bool = False
+    graph: GraphDef | None = None
+    release: Sequence[str] = ()
+
+
+class Outputs(Message):
+    outputs: list[Tensor]
+    metadata: bytes = b""
+    released: bool = False
+
+
+class PutTensor(Message):
+    tensor: Tensor
+
+
+class NewHandle(Message):
+    handle: str
+
+
+class AxisSlice(Message):
+    start: Int64 | None = None
+    stop: Int64 | None = None
+    step: Int64 = 0
+    index: Int64 | None = None
+
+
+class GetTensor(Message):
+    handle: str
+    slices: Sequence[AxisSlice] = ()
+    describe_only: bool = False
+
+
+class StoredTensor(Message):
+    tensor: Tensor
+
+
+class DeleteSessionTensor(Message):
+    handle: str
+
+
+class Snapshot(Message):
+    this_shard: bool = False
+
+
+# Models
+
+
+class LoadModel(Message):
+    content: Tensor | None = None
+    name: str | None = None
+
+
+class ModelTensor(Message):
+    name: str
+    dtype: int
+    shape: Shape
+
+
+class LoadedModel(Message):
+    model: str
+    inputs: list[ModelTensor]
+    outputs: list[ModelTensor]
+
+
+class UnloadModel(Message):
+    model: str
+
+
+# TensorArrays
+
+
+class TensorArrayCreate(Message):
+    dtype: Int32
+    size: Int32
+    dynamic_size: bool
+    clear_after_read: bool | None
+    element_shape: Shape
+    identical_element_shapes: bool
+
+
+class NewTensorArray(Message):
+    tensor_array: str
+
+
+class OnTensorArray(Message):
+    tensor_array: str
+
+
+class TensorArrayWrite(OnTensorArray):
+    index: Int32
+    value: Tensor
+
+
+class TensorArrayRead(OnTensorArray):
+    index: Int32
+
+
+class TensorArraySize(OnTensorArray):
+    pass
+
+
+class TensorArrayStack(OnTensorArray):
+    pass
+
+
+class TensorArrayGather(OnTensorArray):
+    indices: list[Int32]
+
+
+class TensorArrayScatter(OnTensorArray):
+    indices: list[Int32]
+    value: Tensor
+
+
+class TensorArrayConcat(OnTensorArray):
+    pass
+
+
+class TensorArraySplit(OnTensorArray):
+    lengths: list[Int64]
+    value: Tensor
+
+
+class TensorArrayGradient(OnTensorArray):
+    source: str
+
+
+class TensorArrayClose(OnTensorArray):
+    pass
+
+
+class Size(Message):
+    size: int
+
+
+class Elements(Message):
+    value: Tensor
+
+
+class JoinedElements(Elements):
+    lengths: list[int]
+
+
+# Staging maps
+
+
+class MapRef(Struct, array_like=True, gc=False, frozen=True):
+    shared_name: str = ""
+    container: str = ""
+    capacity: UInt64 | None = None
+    memory_limit: UInt64 | None = None
+    ordered: bool | None = None
+    durable: bool | None = None
+    partitioned: bool | None = None
+    route: Int32 = 0
+    forwarded: bool = False
+
+
+class MapItem(Message):
+    key: Int64 | None
+    form: Int32
+    fields: Fields
+
+
+class MapItemStack(Message):
+    keys: Sequence[Int64]
+    form: Int32
+    fields: Fields
+
+
+class OnMap(Message):
+    map: MapRef
+
+
+class MapPut(OnMap):
+    item: MapItem
+    replace: bool = False
+    all_fields: tuple[str, ...] = ()
+
+
+class Key(Message):
+    key: int
+
+
+class MapPutMany(OnMap):
+    items: list[MapItem] = []
+    stack: MapItemStack | None = None
+    replace: bool = False
+    put_back: bool = False
+
+
+class Keys(Message):
+    keys: list[int]
+
+
+class MapPeek(OnMap):
+    key: Int64 | None
+    newer_than: UInt64 = 0
+
+
+class Peeked(Message):
+    item: MapItem
+    version: int
+
+
+class MapPop(OnMap):
+    key: Int64 | None = None
+    max_reply_bytes: UInt64 = 0
+
+
+class Popped(Message):
+    item: MapItem
+
+
+class MapPopMany(OnMap):
+    count: UInt32
+    min_count: UInt32 = 0
+    accept_stack: bool = False
+    max_reply_bytes: UInt64 = 0
+
+
+class Items(Message):
+    items: list[MapItem]
+    stack: MapItemStack | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.items) + (len(self.stack.keys) if self.stack else 0)
+
+
+class MapTake(MapPopMany):
+    give_back_after: Seconds | None = None
+    take_id: str = ""
+    client: str = ""
+    stream_lease: Seconds | None = None
+
+
+class Taken(Items):
+    take_id: str = ""
+
+
+class MapCommit(Message):
+    take_id: str
+    count: UInt32 | None = None
+
+
+class MapGiveBack(Message):
+    take_id: str
+
+
+class GetMapStats(OnMap):
+    pass
+
+
+class MapStats(Message):
+    container: str
+    shared_name: str
+    capacity: int | None
+    memory_limit: int | None
+    ordered: bool
+    durable: bool
+    partitioned: bool
+    closed: bool
+    size: int
+    incomplete_size: int
+    taken: int
+    held_bytes: int
+    waiting_producers: int
+    waiting_consumers: int
+    total_put: int
+    total_popped: int
+
+
+class DescribedMap(Message):
+    stats: MapStats
+
+
+class MapClear(OnMap):
+    pass
+
+
+class Cleared(Message):
+    found: bool
+    dropped_items: int
+    dropped_bytes: int
+
+
+class MapClose(OnMap):
+    pass
+
+
+class MapDelete(OnMap):
+    pass
+
+
+class Deleted(Message):
+    found: bool
+
+
+class MapWatch(OnMap):
+    size: UInt64 = 0
+    phase: Int32 = 0
+
+
+class PartitionState(Message):
+    size: int = 0
+    phase: int = 0
+
+
+class MapOp(OnMap):
+    action: str
+    ordered: bool
+    capacity: UInt64
+    memory_limit: UInt64
+    dtypes: list[Int32]
+    key: Int64 | None
+    indices: Sequence[Int64]
+    values: list[Tensor]
+    take_id: str = ""
+
+
+class MapOpResult(Message):
+    number: int
+    values: list[Tensor]
+    take_id: str = ""
+    durable: bool = False
+
+
+# Stats and listings
+
+
+class GetStats(Message):
+    this_shard: bool = False
+
+
+class SessionStats(Message):
+    held_bytes: int
+    handles: int
+    tensor_arrays: int
+    graph_nodes: int
+
+
+class Stats(Message):
+    held_bytes: int
+    kept_reply_bytes: int
+    used_bytes: int
+    memory_limit: int
+    sessions: int
+    waiters: int
+    maps: list[MapStats]
+    session: SessionStats | None
+    models: int
+    model_bytes: int
+    missing_shards: list[int]
+
+
+class ListResources(Message):
+    limit: UInt32 = 0
+    tensors: bool = False
+    this_shard: bool = False
+
+
+class ListedSession(Message):
+    label: str
+    held_bytes: int
+    handles: int
+    tensor_arrays: int
+    graph_nodes: int
+    calls: int
+    taken_items: int
+    age_seconds: float
+
+
+class ListedHandle(Message):
+    label: str
+    session: str
+    dtype: str
+    shape: Sequence[int]
+    held_bytes: int
+    age_seconds: float
+
+
+class ListedTensorArray(Message):
+    label: str
+    session: str
+    dtype: str
+    size: int
+    held_bytes: int
+    age_seconds: float
+
+
+class ListedMap(Message):
+    stats: MapStats
+    session: str
+    age_seconds: float
+
+
+class ListedModel(Message):
+    label: str
+    name: str
+    held_bytes: int
+    sessions: int
+    calls: int
+    age_seconds: float
+
+
+class ListedWait(Message):
+    session: str
+    producer: bool
+    kind: str
+    container: str
+    name: str
+    key: int | None
+    age_seconds: float
+    cause: str
+
+
+class Listing(Message):
+    tenant: str
+    held_bytes: int
+    used_bytes: int
+    memory_limit: int
+    sessions: list[ListedSession]
+    session_count: int
+    handles: list[ListedHandle]
+    handle_count: int
+    tensor_arrays: list[ListedTensorArray]
+    tensor_array_count: int
+    maps: list[ListedMap]
+    map_count: int
+    waits: list[ListedWait]
+    wait_count: int
+    models: list[ListedModel]
+    model_count: int
+    missing_shards: list[int]
+    epoch: int

@@ -1,0 +1,143 @@
+"""Pops and takes of any key, from a partitioned map.
+
+A consumer never waits while it holds items, so two cannot starve each other. It tries one shard. If that has too few,
+it counts what all have, and either claims that or watches them all until the count may be enough.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from typing import Any
+
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.methods import put_back
+from tensorsession._protocol.text import quote
+from tensorsession._routing import takes
+from tensorsession._routing.partitions import Partitions, ShardDown, routed
+from tensorsession._transport.call import Call
+from tensorsession._transport.drivers import Op, Together
+from tensorsession.errors import DeadlineExceeded, Error, OutOfRange, ResourceExhausted, Unavailable
+from tensorsession.v1 import cluster_pb2
+from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_PARTITION
+
+_CLOSED = cluster_pb2.PARTITION_PHASE_CLOSED, cluster_pb2.PARTITION_PHASE_DRAINED
+
+
+class Consumer:
+    def __init__(self, partitions: Partitions, request: Any) -> None:
+        self._partitions = partitions
+        self._shards = partitions.shards
+        self._request = request
+        batch = isinstance(request, m.MapPopMany)
+        self._most: int = request.count if batch else 1
+        self._least: int = (request.min_count if batch else 0) or self._most
+        self._label = f"map {quote(partitions.ref.shared_name)}"
+        # Why each shard that has stayed down for all of the reconnect_timeout could not be reached.
+        self._lost: dict[int, Error] = {}
+
+    def consume(self) -> Op[Any]:
+        shard, late = self._partitions.next_up("pop"), False
+        while True:
+            if shard is not None and (response := (yield from self._claim(shard, self._request))):
+                return response
+            states = yield from self._survey()
+            sizes = {shard: state.size for shard, state in states.items() if state.size}
+            closed = len(states) == self._shards.count and all(state.phase in _CLOSED for state in states.values())
+            least = 1 if closed else self._least
+            if sum(sizes.values()) < least:
+                self._refuse_if_unsatisfiable(states, closed)
+                shard = yield from self._watch(states, least - sum(sizes.values()))
+                continue
+            if late:  # others get there first each time
+                raise self._timed_out()
+            late = self._partitions.deadline.left() == 0
+            enough = [shard for shard, size in sizes.items() if size >= self._least]
+            shard = random.choice(enough) if enough else None
+            if not enough and (response := (yield from self._gather(sizes, least))):
+                return response
+
+    def _claim(self, shard: int, request: Any) -> Op[Any]:
+        """A partition answers at once."""
+        try:
+            return (yield from self._partitions.send(shard, request, movable=True))
+        except (ShardDown, DeadlineExceeded) as error:
+            if error.reason == "SERVER_SILENT":
+                raise
+            return None
+
+    def _survey(self) -> Op[dict[int, m.PartitionState]]:
+        """Of the shards that are up."""
+        up = filter(self._shards.is_up, range(self._shards.count))
+        looks = {shard: self._partitions.send(shard, m.MapWatch(self._partitions.ref), waits=False) for shard in up}
+        return self._states((yield Together(looks)))
+
+    def _watch(self, states: dict[int, m.PartitionState], lacking: int) -> Op[int | None]:
+        """Returns after a change, with a shard that has enough alone, if one has."""
+        growth = -(-lacking // self._shards.count)  # if the sum grows by `lacking`, some shard grows by this
+        watches = {}
+        for shard in range(self._shards.count):
+            state = states.get(shard) or m.PartitionState()
+            watches[shard] = self._partitions.send(
+                shard, m.MapWatch(self._partitions.ref, state.size + growth, state.phase)
+            )
+        outcomes = yield Together(watches, first_only=True)
+        self._lost.update({shard: error for shard, error in outcomes.items() if isinstance(error, Unavailable)})
+        return next((shard for shard, state in self._states(outcomes).items() if state.size >= self._least), None)
+
+    def _states(self, outcomes: dict[int, m.PartitionState | Error]) -> dict[int, m.PartitionState]:
+        states = {}
+        for shard, outcome in outcomes.items():
+            if isinstance(outcome, m.PartitionState):
+                states[shard] = outcome
+                self._lost.pop(shard, None)
+            elif not isinstance(outcome, Unavailable | DeadlineExceeded):
+                raise outcome
+        return states
+
+    def _refuse_if_unsatisfiable(self, states: dict[int, m.PartitionState], closed: bool) -> None:
+        phases = {state.phase for state in states.values()}
+        if phases <= {cluster_pb2.PARTITION_PHASE_DRAINED} and closed:
+            raise OutOfRange(f"{self._label} is closed and empty", "MAP_CLOSED")
+        if phases <= set(_CLOSED) and self._lost:  # all that can still come is on a shard that is gone
+            raise next(iter(self._lost.values()))
+        if cluster_pb2.PARTITION_PHASE_JAMMED in phases:
+            raise ResourceExhausted(
+                f"{self._label} cannot gather {self._least} items: one of its partitions is full with fewer; ask for "
+                "fewer, or use a map with higher limits",
+                "MAP_LIMIT",
+            )
+        if self._partitions.deadline.left() == 0:
+            raise self._timed_out(self._shards.count - len(states))
+
+    def _timed_out(self, down: int = 0) -> Error:
+        wanted = "no item" if self._least == 1 else f"fewer than {self._least} items"
+        message = f"{self._label} had {wanted} to give within the timeout of {self._partitions.deadline.timeout:.3g} s"
+        return DeadlineExceeded(message + (f"; {down} of its shards did not answer" if down else ""))
+
+    def _gather(self, sizes: dict[int, int], least: int) -> Op[m.Items | None]:
+        """Takes from several shards, and gives it all back if others were quicker and that is too few."""
+        request, count, size = self._request, 0, 0
+        taken: list[m.Taken] = []
+        for shard in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if count < self._most:
+                part = m.MapTake(request.map, self._most - count, 1)
+                part.max_reply_bytes = request.max_reply_bytes and max(1, request.max_reply_bytes - size)
+                part.give_back_after = request.give_back_after if isinstance(request, m.MapTake) else None
+                if response := (yield from self._claim(shard, part)):
+                    taken.append(response)
+                    count, size = count + response.count, size + m.tensor_bytes(response)
+        name = ",".join(response.take_id for response in taken)
+        if count < least:
+            yield from takes.give_back(self._shards, name)
+            return None
+        if isinstance(request, m.MapTake):
+            return m.Taken([item for response in taken for item in response.items], None, name)
+        items = []
+        for response, lent in zip(taken, takes.parts_of(name), strict=True):
+            commit = Call(self._shards.endpoint(lent.shard), m.MapCommit(lent.take_id))
+            commit.undone_by = put_back(routed(request, MAP_ROUTE_PARTITION), response)
+            with contextlib.suppress(Error):  # a short batch, and not the loss of what is committed already
+                yield commit
+                items += response.items
+        return m.Items(items) if items else None

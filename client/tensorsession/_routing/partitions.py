@@ -1,0 +1,136 @@
+"""One call on a partitioned map: to a key's shard, to any, or to all."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.placement import NO_PARTITION, shard_of_key, shard_of_map
+from tensorsession._routing import takes
+from tensorsession._routing.batches import add_up, split_batch
+from tensorsession._routing.shards import Shards, all_answered, answered
+from tensorsession._transport.call import Call
+from tensorsession._transport.drivers import Op, Together
+from tensorsession.errors import Error, Unavailable
+from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_PARTITION
+
+R = TypeVar("R", bound=m.OnMap)
+
+
+def routed(request: R, route: int) -> R:
+    return replace(request, map=replace(request.map, route=route))
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._started = time.monotonic()
+
+    def left(self) -> float | None:
+        return None if self.timeout is None else max(0.0, self._started + self.timeout - time.monotonic())
+
+
+class ShardDown(Unavailable):
+    """A call that another shard can serve as well was not sent."""
+
+
+class Partitions:
+    def __init__(self, shards: Shards, ref: m.MapRef, deadline: Deadline) -> None:
+        self.shards = shards
+        self.ref = ref
+        self.deadline = deadline
+        self.owner = shard_of_map(ref.container, ref.shared_name, shards.count)
+
+    def send(self, shard: int, request: m.OnMap, *, movable: bool = False, waits: bool = True) -> Op[Any]:
+        """With `waits` False, a shard that is down fails the call at once."""
+        request = routed(request, MAP_ROUTE_PARTITION)
+        while True:
+            call = Call(self.shards.endpoint(shard), request, "", self.deadline.left())
+            call.movable, call.persistent = movable, waits
+            try:
+                return (yield from takes.perform(self.shards, shard, call))
+            except Error as error:
+                if movable and error.reason == "CONNECTION_LOST" and not call.first_epoch:
+                    raise ShardDown(error.message, error.reason) from None
+                if error.reason != NO_PARTITION:
+                    raise
+            yield from self.make(shard)
+
+    def make(self, shard: int) -> Op[None]:
+        """Makes a partition like the others. NO_PARTITION: there are none, and the caller has not asked for any."""
+        look = routed(m.GetMapStats(self.ref), MAP_ROUTE_PARTITION)
+        try:
+            model = (yield from self.shards.call(self.owner, look)).stats
+        except Error as error:
+            if error.reason != NO_PARTITION:
+                raise
+            # The map is new, or its owner has lost its state.
+            survivors: list[m.DescribedMap] = answered((yield self.shards.ask_others(self.owner, look)))
+            if not (survivors or self.ref.partitioned):
+                raise
+            model = yield from self._make_like(self.owner, survivors[0].stats if survivors else None)
+        if shard != self.owner:
+            yield from self._make_like(shard, model)
+
+    def _make_like(self, shard: int, model: m.MapStats | None) -> Op[m.MapStats]:
+        ref = replace(self.ref, route=MAP_ROUTE_NEW_PARTITION)
+        if model is not None:
+            stated = {"ordered": model.ordered or None, "durable": model.durable or None}
+            stated |= {"capacity": model.capacity, "memory_limit": model.memory_limit}  # type: ignore[dict-item]
+            ref = replace(ref, **{name: value for name, value in stated.items() if value is not None})
+        stats: m.MapStats = (yield from self.shards.call(shard, m.GetMapStats(ref))).stats
+        if model is not None and model.closed:
+            stats.closed = True
+            yield from self.shards.call(shard, m.MapClose(ref))
+        return stats
+
+    def next_up(self, purpose: str) -> int | None:
+        return self.shards.next_up((purpose, self.ref.container, self.ref.shared_name))
+
+    def to_key(self, key: int, request: m.OnMap) -> Op[Any]:
+        return self.send(shard_of_key(key, self.shards.count), request)
+
+    def to_any(self, request: m.OnMap) -> Op[Any]:
+        """The shard chooses keys that are its own."""
+        for _ in range(self.shards.count):
+            if (shard := self.next_up("put")) is not None:
+                try:
+                    return (yield from self.send(shard, request, movable=True))
+                except ShardDown:
+                    pass
+        return (yield from self.send(self.owner, request))
+
+    def to_all(self, request: m.OnMap) -> Op[Any]:
+        """The owner comes last: until a delete has reached it, the map is still known to be partitioned."""
+        others = {shard: self.send(shard, request) for shard in range(self.shards.count) if shard != self.owner}
+        responses: list[m.Message] = all_answered((yield Together(others)))
+        total = yield from self.send(self.owner, request)
+        add_up(total, responses)
+        return total
+
+    def put_many(self, request: m.MapPutMany) -> Op[Any]:
+        if not ((request.stack and request.stack.keys) or any(item.key is not None for item in request.items)):
+            return (yield from self.to_any(request))
+        spare = self.next_up("put")
+        shares = split_batch(request, self.shards.count, self.owner if spare is None else spare)
+        puts = {shard: self.send(shard, share.request) for shard, share in shares.items()}
+        if len(puts) == 1:
+            outcomes: dict[int, m.Keys | Error] = {next(iter(puts)): (yield from next(iter(puts.values())))}
+        else:
+            outcomes = yield Together(puts)
+        keys: dict[int, int] = {}
+        for shard, outcome in outcomes.items():
+            if not isinstance(outcome, Error):
+                keys.update(zip(shares[shard].positions, outcome.keys, strict=True))
+        for error in outcomes.values():
+            if isinstance(error, Error):
+                if not keys or error.reason == NO_PARTITION:  # then what was put has gone with the map
+                    raise error
+                total = sum(len(share.positions) for share in shares.values())
+                raise type(error)(
+                    f"{error.message}; {len(keys)} of the {total} items went to other shards", error.reason
+                )
+        return m.Keys([keys[position] for position in range(len(keys))])

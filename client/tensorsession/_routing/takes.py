@@ -1,0 +1,80 @@
+"""Takes from other shards. They belong to a connection, as the session is elsewhere, and go back when it ends."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from tensorsession._protocol import messages as m
+from tensorsession._routing.shards import Shards
+from tensorsession._transport.call import Call
+from tensorsession._transport.drivers import Op, Together
+from tensorsession.errors import Aborted, Error, InvalidArgument
+
+
+class Part(NamedTuple):
+    """What one shard has lent."""
+
+    shard: int
+    take_id: str
+    size: int
+
+
+def name_of(parts: Iterable[Part]) -> str:
+    """The id of a whole take, which says all that is needed to end it."""
+    return ",".join(":".join(map(str, part)) for part in parts)
+
+
+def parts_of(name: str) -> list[Part]:
+    fields = [part.split(":") for part in name.split(",") if ":" in part]
+    return [Part(int(shard), take_id, int(size)) for shard, take_id, size in fields]
+
+
+def perform(shards: Shards, shard: int, call: Call) -> Op[Any]:
+    """If the call is a take, or a graph's unstage, the response's `take_id` is as from `name_of`."""
+    request = call.request
+    if isinstance(request, m.MapTake):
+        call.request = replace(request, take_id=secrets.token_hex(8), client="", stream_lease=shards.lease)
+    elif isinstance(request, m.MapOp) and request.action.startswith("Unstage"):
+        call.request = replace(request, take_id=secrets.token_hex(8))
+    else:
+        return (yield call)
+    shards.lenders.add(shard)
+    response = yield call
+    response.take_id = name_of([Part(shard, call.request.take_id, response.count if type(response) is m.Taken else 1)])
+    return response
+
+
+def commit(shards: Shards, name: str, count: int | None = None) -> Op[None]:
+    """Commits all that it can, as what is left would be worked on twice."""
+    parts = parts_of(name)
+    left = total = sum(part.size for part in parts)
+    if count is not None:
+        if count > total:
+            raise InvalidArgument(f"count is {count}, but the take has {total} items")
+        left = count
+    failures, committed = [], 0
+    for part in parts:
+        size = min(left, part.size)
+        left -= size
+        try:
+            yield from shards.call(part.shard, m.MapCommit(part.take_id, size))
+            committed += size
+        except Error as error:
+            failures.append(error)
+    if failures and committed:
+        raise Aborted(
+            f"{committed} of the {total} taken items were committed, and those of another shard were not, or not "
+            f"surely: {failures[0].message}",
+            "TAKE_PARTLY_ENDED",
+        )
+    if failures:
+        raise next((each for each in failures if not isinstance(each, Aborted)), failures[0])
+
+
+def give_back(shards: Shards, name: str) -> Op[None]:
+    """Errors do not matter: with no connection, the shard has given them back itself."""
+    yield Together({part.shard: shards.ask(part.shard, m.MapGiveBack(part.take_id)) for part in parts_of(name)})

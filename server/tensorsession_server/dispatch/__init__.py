@@ -1,0 +1,1 @@
+"""The one path of a call, from a decoded request to its handler."""

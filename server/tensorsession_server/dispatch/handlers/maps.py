@@ -1,0 +1,277 @@
+"""Staging maps."""
+
+from __future__ import annotations
+
+import secrets
+
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.methods import MAX_MESSAGE_BYTES
+from tensorsession._protocol.text import format_bytes
+from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
+from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_WHOLE
+from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.dispatcher import handles
+from tensorsession_server.dispatch.handlers.map_items import item_for, item_from, items_for, items_from, protobuf_bytes
+from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
+from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.names import (
+    describe_map,
+    find_maps,
+    open_map,
+    open_partition,
+    require_whole_here,
+)
+from tensorsession_server.resources.waiting import calling_session
+from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
+from tensorsession_server.sessions.session import Session
+from tensorsession_server.sessions.takes import Peer, Takes
+
+_DEFAULT_MAX_REPLY_BYTES = 4 * 1024**2
+
+
+def _containers(call: Call) -> Containers:
+    if call.session_id:
+        return (call.session or call.use_session()).state.containers
+    calling_session.set("")
+    return call.tenant.containers
+
+
+def _owner(call: Call, ref: m.MapRef) -> Session:
+    if not call.session_id:
+        raise InvalidArgument("map needs a shared_name, or a session_id for that session's private map")
+    if ref.container:
+        raise InvalidArgument("a private map has no container; give a shared_name too, or no container")
+    return call.use_session()
+
+
+def open_ref(call: Call, ref: m.MapRef) -> StagingMap:
+    containers = _containers(call)
+    staging: StagingMap | None = containers.opened.get(ref)
+    if staging is None:
+        return _open_anew(call, containers, ref)
+    call.maps = (staging,)
+    return staging
+
+
+def _open_anew(call: Call, containers: Containers, ref: m.MapRef) -> StagingMap:
+    name, container, settings = (
+        ref.shared_name,
+        ref.container,
+        (ref.capacity, ref.memory_limit, ref.ordered, ref.durable),
+    )
+    if ref.durable:
+        if not name or containers is not call.tenant.containers:
+            raise InvalidArgument("a map that ends with its session cannot be durable; give it a shared_name")
+        call.tenant.require_storage("a durable map")
+    if not name:
+        if ref.partitioned:
+            raise InvalidArgument("a private map is on its session's shard; give it a shared_name to partition it")
+        staging = _owner(call, ref).open_private_map()
+    elif ref.route > MAP_ROUTE_WHOLE:
+        staging = open_partition(
+            containers, container, name, settings if ref.route == MAP_ROUTE_NEW_PARTITION else None
+        )
+    else:
+        require_whole_here(containers, container, name)
+        staging = open_map(containers, container, name, ref.ordered)
+    call.maps = (staging,)
+    if (staging.state_settings(*settings) or not staging.was_opened) and call.tenant.storage is not None:
+        call.tenant.storage.changed = True
+    staging.was_opened = True
+    if (ref.durable or ref.route == MAP_ROUTE_NEW_PARTITION) and staging.durable and staging.journal is None:
+        storage = call.tenant.require_storage("a durable map")
+        storage.make_durable(call.tenant, container or DEFAULT_CONTAINER, name, staging)
+    if name and staging.journal is None:  # a failed write may undo a durable map's settings
+        containers.remember(ref, staging)
+    return staging
+
+
+def _existing(call: Call, ref: m.MapRef) -> list[StagingMap]:
+    containers = _containers(call)
+    check_names(ref.container, ref.shared_name)
+    if ref.route <= MAP_ROUTE_WHOLE:
+        require_whole_here(containers, ref.container, ref.shared_name)
+    call.maps = maps = find_maps(containers, ref.container, ref.shared_name)
+    return maps
+
+
+def takes_of(call: Call) -> Takes:
+    """A take from another shard's session belongs to its connection alone."""
+    if not call.session_id and call.peer is not None and call.tenant.containers.shard is not None:
+        return call.tenant.takes
+    return call.use_session().takes
+
+
+def taker(call: Call, request: m.MapTake) -> Peer | None:
+    """The connections with which the take is to end."""
+    peer = call.peer or call.tenant.peers.get(request.client)
+    if peer is None and request.client:
+        raise InvalidArgument("client names no open Stream")
+    if len(request.take_id) > MAX_NAME_LENGTH:
+        raise InvalidArgument(f"take_id has at most {MAX_NAME_LENGTH} bytes")
+    return peer
+
+
+def reply_limit(call: Call, request: m.MapPop | m.MapPopMany) -> int:
+    """0 if there is none, as on a stream, unless a shard is passing a unary call on by it."""
+    if call.peer is not None and not (request.map.forwarded and request.max_reply_bytes):
+        return 0
+    return min(request.max_reply_bytes or _DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES)
+
+
+def _hand_over(
+    call: Call, staging: StagingMap, items: list[Item], request: m.MapPop | m.MapPopMany, may_stack: bool
+) -> tuple[list[m.MapItem], m.MapItemStack | None]:
+    """Claimed items as a response has them. They are given back if the caller could not receive them."""
+    try:
+        handed = items_for(call, items, may_stack)
+        if (limit := reply_limit(call, request)) and (size := protobuf_bytes(*handed)) > limit:
+            raise ResourceExhausted(
+                f"the reply would be {format_bytes(size)}, over the caller's limit of {format_bytes(limit)}, so "
+                f"{staging.label} keeps its items; raise max_reply_bytes and the channel's limit, or use Stream",
+                "MESSAGE_LIMIT",
+            )
+    except (Error, MemoryError):
+        staging.give_back(items)
+        raise
+    return handed
+
+
+async def _claim_many(call: Call, staging: StagingMap, request: m.MapPopMany) -> list[Item]:
+    if not request.count or request.min_count > request.count:
+        raise InvalidArgument(f"count ({request.count}) must be 1 or more, and no less than min_count")
+    return await staging.claim(request.min_count or request.count, request.count, call.timeout)
+
+
+def _require_keys(items: list[Item], what: str) -> None:
+    if any(item.key is None for item in items):
+        raise InvalidArgument(f"{what} needs the key of each item; the server cannot choose it")
+
+
+@handles(m.MapPut)
+async def put(call: Call, request: m.MapPut) -> m.Key:
+    _containers(call)  # the session first, for its handles; the map last, so that a bad item makes none
+    item = item_from(call, request.item, request.all_fields)
+    if request.replace:
+        if request.all_fields:
+            raise InvalidArgument(
+                "replace swaps a whole item, so it cannot be put in parts; give all its fields at once"
+            )
+        _require_keys([item], "replace")
+    await open_ref(call, request.map).put([item], call.timeout, replace=request.replace)
+    return m.Key(item.key)
+
+
+@handles(m.MapPutMany)
+async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
+    _containers(call)
+    items = [item_from(call, item) for item in request.items]
+    if request.stack is not None:
+        items += items_from(call, request.stack)
+        request.stack = None  # or a blocked put would hold it beside its rows
+    if request.replace or request.put_back:
+        _require_keys(items, "put_back" if request.put_back else "replace")
+    staging = open_ref(call, request.map)
+    if request.put_back:
+        staging.put_back(items)
+    elif items:
+        await staging.put(items, call.timeout, replace=request.replace)
+    return m.Keys([item.key for item in items])
+
+
+@handles(m.MapPeek)
+async def peek(call: Call, request: m.MapPeek) -> m.Peeked:
+    if request.key is None:
+        raise InvalidArgument("a peek needs a key")
+    item = await open_ref(call, request.map).peek(request.key, call.timeout, request.newer_than)
+    return m.Peeked(item_for(call, item), item.version)
+
+
+@handles(m.MapPop)
+async def pop(call: Call, request: m.MapPop) -> m.Popped:
+    staging = open_ref(call, request.map)
+    if request.key is None:
+        items = await staging.claim(1, 1, call.timeout)
+    else:
+        items = [await staging.claim_key(request.key, call.timeout)]
+    (item,), _ = _hand_over(call, staging, items, request, False)
+    staging.commit(items)
+    return m.Popped(item)
+
+
+@handles(m.MapPopMany)
+async def pop_many(call: Call, request: m.MapPopMany) -> m.Items:
+    staging = open_ref(call, request.map)
+    items = await _claim_many(call, staging, request)
+    response = m.Items(*_hand_over(call, staging, items, request, request.accept_stack))
+    staging.commit(items)
+    return response
+
+
+@handles(m.MapTake)
+async def take(call: Call, request: m.MapTake) -> m.Taken:
+    takes, peer = takes_of(call), taker(call, request)
+    if call.call_id is not None and call.call_id.retry_of_epoch:  # its items may be lent to an attempt that was cut off
+        takes.give_back(request.take_id)
+    staging = open_ref(call, request.map)
+    items = await _claim_many(call, staging, request)
+    handed = _hand_over(call, staging, items, request, request.accept_stack)
+    call.take_id = request.take_id or secrets.token_hex(16)
+    takes.add(call.take_id, staging, items, peer, request.give_back_after)
+    if request.stream_lease and peer is not None:
+        peer.renew(request.stream_lease)
+    call.repeatable, call.changed = peer is not None, False
+    return m.Taken(*handed, call.take_id)
+
+
+@handles(m.MapCommit)
+def commit(call: Call, request: m.MapCommit) -> m.Done:
+    takes = takes_of(call)
+    call.maps = takes.maps_of(request.take_id)
+    takes.commit(request.take_id, request.count)
+    return m.Done()
+
+
+@handles(m.MapGiveBack)
+def give_back(call: Call, request: m.MapGiveBack) -> m.Done:
+    takes_of(call).give_back(request.take_id)
+    return m.Done()
+
+
+@handles(m.GetMapStats)
+def stats(call: Call, request: m.GetMapStats) -> m.DescribedMap:
+    return m.DescribedMap(describe_map(open_ref(call, request.map), request.map.container, request.map.shared_name))
+
+
+@handles(m.MapClear)
+async def clear(call: Call, request: m.MapClear) -> m.Cleared:
+    ref = request.map
+    maps = _existing(call, ref) if ref.shared_name else list(filter(None, [_owner(call, ref).private_map]))
+    response = m.Cleared(bool(maps), 0, 0)
+    durable = any(staging.journal for staging in maps)
+    for removed in [staging.clear() for staging in maps]:
+        response.dropped_items += removed.count
+        response.dropped_bytes += removed.nbytes
+        if durable:  # the reply commits with the change only if no wait comes between them
+            removed.free()
+        else:
+            await removed.free_in_turns()
+    return response
+
+
+@handles(m.MapClose)
+def close(call: Call, request: m.MapClose) -> m.Done:
+    open_ref(call, request.map).close()
+    return m.Done()
+
+
+@handles(m.MapDelete)
+def delete(call: Call, request: m.MapDelete) -> m.Deleted:
+    ref = request.map
+    if not ref.shared_name:
+        return m.Deleted(_owner(call, ref).delete_private_map())
+    maps = _existing(call, ref)
+    for staging in maps:
+        _containers(call).delete(type(staging), ref.container, ref.shared_name)
+    return m.Deleted(bool(maps))

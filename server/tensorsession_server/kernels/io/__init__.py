@@ -1,0 +1,1 @@
+"""Ops that report to a person or a file."""

@@ -1,0 +1,133 @@
+"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), and distributions over it.
+
+Each distribution spends the generator's words as TensorFlow's CPU kernel does, so that equal seeds give equal numbers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorsession._protocol.dtypes import DType
+from tensorsession_server.kernels.arithmetic import float_format
+from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64
+from tensorsession_server.kernels.registry import Array
+
+_MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
+_KEY_STEPS = np.arange(10, dtype=np.uint32)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], np.uint32)
+# So many values are made at a time: their temporaries stay in the processor's cache, however large the draw.
+_PIECE = 32768
+
+
+@dataclass(frozen=True)
+class Philox:
+    """A place in a stream of blocks, each of four 32-bit words."""
+
+    key: int  # 64 bits
+    counter: int  # 128 bits
+
+    def skip(self, blocks: int) -> Philox:
+        return Philox(self.key, (self.counter + blocks) % 2**128)
+
+    def blocks_at(self, offsets: Array) -> Array:
+        """A row of words for each uint64 offset from here."""
+        high, low = map(np.uint64, divmod(self.counter, 2**64))
+        counters = np.empty((2, len(offsets)), np.uint64)
+        counters[0] = offsets + low
+        counters[1] = (counters[0] < low) + high
+        halves = counters.view(np.uint32)
+        even, odd = halves[:, 0::2], halves[:, 1::2]
+        for key in np.array([[self.key % 2**32], [self.key >> 32]], np.uint32) + _KEY_STEPS:
+            halves = (even * _MULTIPLIERS).view(np.uint32)[::-1]
+            even, odd = halves[:, 1::2] ^ odd ^ key, halves[:, 0::2]
+        blocks = np.empty((len(offsets), 4), np.uint32)
+        blocks[:, 0::2], blocks[:, 1::2] = even.T, odd.T
+        return blocks
+
+    def words(self, count: int) -> Array:
+        return self.blocks_at(np.arange(-(-count // 4), dtype=np.uint64)).reshape(-1)[:count]
+
+
+def _per_block(dtype: DType) -> int:
+    return 2 if dtype.itemsize == 8 else 4
+
+
+def _in_pieces(count: int, dtype: DType, make: Callable[[int, int], Array]) -> Array:
+    """Joins the values of `make(first, blocks)`, where a block's worth of values is the unit of both."""
+    values = np.empty(count, dtype)
+    per_block = _per_block(dtype)
+    for start in range(0, count, _PIECE):
+        piece = values[start : start + _PIECE]
+        piece[:] = make(start // per_block, -(-len(piece) // per_block))[: len(piece)]
+    return values
+
+
+def _fill(generator: Philox, count: int, dtype: DType, convert: Callable[[Array, DType], Array]) -> Array:
+    return _in_pieces(count, dtype, lambda first, blocks: convert(generator.skip(first).words(4 * blocks), dtype))
+
+
+def _to_uniform(words: Array, dtype: DType) -> Array:
+    """Random bits as the mantissa of a number in [1, 2), less 1."""
+    if dtype == FLOAT64:
+        words = words[0::2].astype(np.uint64) << 32 | words[1::2]
+    mantissa_bits = float_format(dtype).nmant
+    fraction: Array = (words & 2**mantissa_bits - 1).astype(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    fraction *= 2.0**-mantissa_bits
+    return fraction
+
+
+def _to_normal(words: Array, dtype: DType) -> Array:
+    """The Box-Muller transform, in float32 or float64."""
+    values = _to_uniform(words, FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    radius = np.sqrt(-2 * np.log(np.maximum(values[0::2], 1e-7)))
+    angle = (2 * math.pi * values[1::2].astype(FLOAT64)).astype(values.dtype)
+    values[0::2], values[1::2] = radius * np.sin(angle), radius * np.cos(angle)
+    return values
+
+
+def uniform(generator: Philox, count: int, dtype: DType) -> Array:
+    return _fill(generator, count, dtype, _to_uniform)
+
+
+def normal(generator: Philox, count: int, dtype: DType) -> Array:
+    return _fill(generator, count, dtype, _to_normal)
+
+
+def bits(generator: Philox, count: int, dtype: DType) -> Array:
+    """Integers of 32 or 64 bits, over their whole range."""
+    return _fill(generator, count, dtype, np.ndarray.view)
+
+
+def truncated_normal(generator: Philox, count: int, dtype: DType) -> Array:
+    """Values within two standard deviations. Each block's worth has a stretch of the stream, in which it retries."""
+    per_block = _per_block(dtype)
+    stretch = 64 * per_block
+
+    def make(first: int, groups: int) -> Array:
+        values = np.empty((groups, per_block), FLOAT64 if dtype == FLOAT64 else FLOAT32)
+        pending = np.arange(groups)
+        filled = np.zeros(groups, np.intp)
+        source = generator.skip(first * stretch)
+        while pending.size:
+            words = source.blocks_at(pending.astype(np.uint64) * stretch)
+            for candidates in _to_normal(words.reshape(-1), dtype).reshape(-1, per_block).T:
+                taken = np.flatnonzero((np.abs(candidates) < 2) & (filled < per_block))
+                values[pending[taken], filled[taken]] = candidates[taken]
+                filled[taken] += 1
+            pending, filled, source = pending[filled < per_block], filled[filled < per_block], source.skip(1)
+        return values.reshape(-1)
+
+    return _in_pieces(count, dtype, make)
+
+
+def permutation(generator: Philox, count: int) -> Array:
+    """A Fisher-Yates shuffle of `range(count)`."""
+    order = np.arange(count)
+    partners = order + bits(generator, count, np.dtype(np.uint32)) % (count - order)
+    slots = order.data  # several times faster than NumPy for single elements
+    for here, there in enumerate(partners.data):
+        slots[here], slots[there] = slots[there], slots[here]
+    return order

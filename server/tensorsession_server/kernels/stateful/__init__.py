@@ -1,0 +1,1 @@
+"""Ops on variables, maps, queues, tables, TensorArrays and the like."""

@@ -1,0 +1,1 @@
+"""What a tensor costs, and the ledger that counts it."""

@@ -1,0 +1,163 @@
+"""The memory ledger: server, then tenants, then sessions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.text import format_bytes
+from tensorsession.errors import ResourceExhausted
+from tensorsession_server.memory.values import buffer_of, size_of
+
+# What Python spends to hold one more tensor, so that a flood of empty ones meets the limit too.
+TENSOR_OVERHEAD = 600
+
+
+class Account:
+    """The bytes that one owner holds, which its parent holds too.
+
+    `held` is the tensors in state, each buffer once however many names it has. `used` is what the limit applies to:
+    those, their overhead, and whatever was charged, such as a run's intermediates.
+    """
+
+    def __init__(self, owner: str, limit: int = 0, flag: str = "", parent: Account | None = None) -> None:
+        self.owner = owner
+        self.limit = limit
+        self.held = 0
+        self.used = 0
+        # Asked to free a number of bytes before the limit refuses anything.
+        self.reclaim: Callable[[int], None] | None = None
+        self._flag = flag
+        self._chain: tuple[Account, ...] = (self, *(parent._chain if parent else ()))
+        self._limited = tuple(account for account in self._chain if account.limit)
+        # Tenants share no buffers, so the server's account can add theirs up without a table of its own.
+        self._parent_table = parent if len(self._chain) > 2 else None
+        self._buffers: dict[int, list[Any]] = {}  # by id: [names, bytes, bytes with overhead, the buffer, pins]
+
+    @property
+    def tightest_limit(self) -> int:
+        return min((account.limit for account in self._limited), default=0)
+
+    def available(self) -> int:
+        """How much more would fit. Safe to read from any thread."""
+        return min((account.limit - account.used for account in self._limited), default=1 << 62)
+
+    def require(self, size: int) -> None:
+        """Refuses `size` more bytes if they would not fit. Changes no count."""
+        for account in self._limited:
+            if account.used + size > account.limit:
+                if account.reclaim is not None and size <= account.limit:
+                    account.reclaim(account.used + size - account.limit)
+                if account.used + size > account.limit:
+                    raise self.refusal(size)
+
+    def refusal(self, size: int) -> ResourceExhausted:
+        """The error for `size` bytes that do not fit."""
+        tightest = min(self._limited, key=lambda account: account.limit - account.used, default=self)
+        return ResourceExhausted(
+            f"{format_bytes(size)} more would not fit: {tightest.owner} uses {format_bytes(tightest.used)} of its "
+            f"{format_bytes(tightest.limit)}; free some tensors, or raise {tightest._flag}",
+            "MEMORY_LIMIT",
+        )
+
+    def charge(self, size: int, *, force: bool = False) -> None:
+        """Counts bytes that are not tensors in state, until `refund`. With `force`, even past the limit."""
+        if not force:
+            self.require(size)
+        for account in self._chain:
+            account.used += size
+
+    def refund(self, size: int) -> None:
+        for account in self._chain:
+            account.used -= size
+
+    def hold(self, array: Array) -> None:
+        """Counts one more name for the array's buffer, until `release`, or refuses it."""
+        base = array.base  # `buffer_of`, written out here and in `release`, which every put and pop passes
+        buffer = base if type(base) is np.ndarray else array
+        entry = self._buffers.get(id(buffer))
+        if entry is not None:
+            if not entry[0]:  # it was only pinned
+                for account in self._chain:
+                    account.held += entry[1]
+            entry[0] += 1
+            return
+        if buffer.dtype.hasobject:
+            size, overhead = size_of(buffer), TENSOR_OVERHEAD + 48 * buffer.size
+        else:
+            size, overhead = buffer.nbytes, TENSOR_OVERHEAD
+        cost = size + overhead
+        if self._parent_table is None:
+            self.require(cost)
+            for account in self._chain:
+                account.held += size
+                account.used += cost
+        else:
+            if self.limit and self.used + cost > self.limit:
+                raise self.refusal(cost)
+            self._parent_table.hold(buffer)
+            self.held += size
+            self.used += cost
+        self._buffers[id(buffer)] = [1, size, cost, buffer, 0]
+
+    def release(self, array: Array) -> None:
+        base = array.base
+        buffer = base if type(base) is np.ndarray else array
+        entry = self._buffers[id(buffer)]
+        entry[0] -= 1
+        if entry[0]:
+            return
+        freed = 0 if entry[4] else self._buffers.pop(id(buffer))[2]
+        for account in self._chain if self._parent_table is None else (self,):
+            account.held -= entry[1]
+            account.used -= freed
+        if self._parent_table is not None:
+            self._parent_table.release(buffer)
+
+    def pin(self, arrays: Iterable[Array]) -> None:
+        """Has a tenant's account count buffers that are on their way, until `unpin`, even past the limit.
+
+        They are `used`, and not `held`. One that state has too is counted once.
+        """
+        for buffer in map(buffer_of, arrays):
+            entry = self._buffers.get(id(buffer))
+            if entry is None:
+                size = size_of(buffer)
+                entry = self._buffers[id(buffer)] = [0, size, size + TENSOR_OVERHEAD, buffer, 0]
+                self.charge(entry[2], force=True)
+            entry[4] += 1
+
+    def unpin(self, arrays: Iterable[Array]) -> None:
+        for buffer in map(buffer_of, arrays):
+            entry = self._buffers[id(buffer)]
+            entry[4] -= 1
+            if not (entry[0] or entry[4]):
+                self.refund(self._buffers.pop(id(buffer))[2])
+
+    def hold_all(self, arrays: Iterable[Array]) -> None:
+        """Holds every array, or none."""
+        held: list[Array] = []
+        try:
+            for array in arrays:
+                self.hold(array)
+                held.append(array)
+        except ResourceExhausted:
+            self.release_all(held)
+            raise
+
+    def release_all(self, arrays: Iterable[Array]) -> None:
+        for array in arrays:
+            self.release(array)
+
+    def has_one_name(self, array: Array) -> bool:
+        """For an array that this account holds."""
+        key = id(buffer_of(array))
+        return all(table._buffers[key][0] == 1 for table in (self, self._parent_table or self))
+
+    def holds(self, array: Array) -> bool:
+        """Whether the tenant's state has a name for the array's buffer, so that it is counted already."""
+        entry = (self._parent_table or self)._buffers.get(id(buffer_of(array)))
+        return bool(entry and entry[0])

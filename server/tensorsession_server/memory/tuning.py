@@ -1,0 +1,52 @@
+"""Settings of the interpreter and the allocator that suit a server."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tensorsession._protocol import memory
+from tensorsession_server.memory.ledger import Account
+
+_TRIM_INTERVAL_SECONDS = 0.5
+_WORTH_TRIMMING_BYTES = 48 * 1024**2
+
+
+def prepare_process() -> None:
+    np.seterr(all="ignore")  # kernels give inf and NaN in silence, as TensorFlow's do
+    memory.keep_chunk_buffers()
+    # A thread that computes in Python keeps the event loop waiting this long for each turn.
+    sys.setswitchinterval(0.001)
+    gc.freeze()
+    gc.set_threshold(10_000)
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def return_freed_memory(account: Account) -> None:
+    """glibc keeps freed memory for reuse. This hands it back to the system when there is much of it."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    statm = Path("/proc/self/statm")
+    if trim is None or not statm.exists():
+        return
+
+    def unaccounted() -> int:
+        _, resident, shared, *_ = map(int, statm.read_text().split())
+        return max(0, (resident - shared) * resource.getpagesize() - account.used)
+
+    floor = unaccounted()
+    while True:
+        await asyncio.sleep(_TRIM_INTERVAL_SECONDS)
+        with contextlib.suppress(OSError):  # out of descriptors for the moment
+            if unaccounted() > floor + _WORTH_TRIMMING_BYTES:
+                await asyncio.to_thread(trim, 0)
+                floor = unaccounted()
+            floor = min(floor, unaccounted())

@@ -1,0 +1,145 @@
+"""Prometheus metrics. All but those of calls are read from the state when they are asked for."""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tensorsession import __version__
+from tensorsession.errors import Error
+from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.dispatcher import Dispatcher
+from tensorsession_server.listeners.authentication import Authenticator
+from tensorsession_server.monitoring.listing import MAX_LIMIT, listing_of
+from tensorsession_server.sessions.host import Host
+from tensorsession_server.sessions.replies import Reply
+from tensorsession_server.sessions.tenant import Tenant
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUCKET_SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0)
+# By name: the field of MapStats, and its meaning.
+_MAP_METRICS = {
+    "items": ("size", "Items that a pop could have now."),
+    "incomplete_items": ("incomplete_size", "Items that lack some fields."),
+    "taken_items": ("taken", "Items that are taken and not committed."),
+    "capacity_items": ("capacity", "The map's capacity; 0 if it has none."),
+    "held_bytes": ("held_bytes", "The size of its items."),
+    "waiting_producers": ("waiting_producers", "Blocked puts."),
+    "waiting_consumers": ("waiting_consumers", "Blocked pops, peeks and takes."),
+    "puts_total": ("total_put", "Items that have become complete."),
+    "pops_total": ("total_popped", "Items that have been popped or committed."),
+}
+
+
+class _Tally:
+    """The calls of one method by one tenant. Only the event loop counts, so it needs none of a Histogram's locks."""
+
+    def __init__(self) -> None:
+        self.statuses: Counter[str] = Counter()
+        self.buckets = [0] * (len(_BUCKET_SECONDS) + 1)
+        self.seconds = 0.0
+
+    def add(self, outcome: Reply | Error, started: float) -> None:
+        seconds = time.perf_counter() - started
+        self.seconds += seconds
+        self.buckets[bisect_left(_BUCKET_SECONDS, seconds)] += 1
+        self.statuses[outcome._status if isinstance(outcome, Error) else "OK"] += 1
+
+
+class Metrics:
+    def __init__(self, host: Host, dispatcher: Dispatcher, authenticator: Authenticator) -> None:
+        self._host = host
+        self._authenticator = authenticator
+        self._tallies: defaultdict[Tenant, defaultdict[str, _Tally]] = defaultdict(lambda: defaultdict(_Tally))
+        dispatcher.observe = self._count
+
+    def _count(self, call: Call, outcome: Reply | Error, started: float) -> None:
+        self._tallies[call.tenant][call.method.name].add(outcome, started)
+
+    def read(self, tenant: Tenant) -> list[Metric]:
+        """The tenant's own figures, and the server's totals."""
+        return [*self._of_server(), *_of_state(tenant), *self._of_calls(tenant)]
+
+    def _of_server(self) -> Iterator[Metric]:
+        account = self._host.account
+        yield _single("build_info", "Always 1.", 1, version=__version__)
+        yield _single("server_used_bytes", "What all tenants use.", account.used)
+        yield _single("server_memory_limit_bytes", "The value of --max-memory.", account.limit)
+        yield _single(
+            "server_unauthenticated_total", "Calls refused for their credentials.", self._authenticator.refusals
+        )
+
+    def _of_calls(self, tenant: Tenant) -> Iterator[Metric]:
+        calls = _family("calls_total", "Calls that have ended.", "tenant", "method", "status")
+        seconds = HistogramMetricFamily(
+            "tensorsession_call_seconds", "Time in the server, waiting included.", labels=("tenant", "method")
+        )
+        for method, tally in self._tallies[tenant].items():
+            for status, count in tally.statuses.items():
+                calls.add_metric((tenant.name, method, status), count)
+            buckets = zip((*map(str, _BUCKET_SECONDS), "+Inf"), accumulate(tally.buckets), strict=True)
+            seconds.add_metric((tenant.name, method), list(buckets), tally.seconds)
+        yield from (calls, seconds)
+
+
+def _of_state(tenant: Tenant) -> Iterator[Metric]:
+    listing = listing_of(tenant, MAX_LIMIT)
+    for name, meaning, value in (
+        ("held_bytes", "Tensors in state.", listing.held_bytes),
+        ("used_bytes", "All that counts toward the memory limit.", listing.used_bytes),
+        ("memory_limit_bytes", "The limit on used_bytes.", listing.memory_limit),
+        ("kept_reply_bytes", "Replies kept for retries.", tenant.replies.nbytes),
+        ("sessions", "Open sessions.", listing.session_count),
+        ("handles", "Live handles.", listing.handle_count),
+        ("tensor_arrays", "Open TensorArrays.", listing.tensor_array_count),
+        ("maps", "Staging maps, shared and private.", listing.map_count),
+        ("models", "Loaded models.", listing.model_count),
+        ("waiters", "Blocked operations.", listing.wait_count),
+        ("longest_wait_seconds", "The age of the oldest.", listing.waits[0].age_seconds if listing.waits else 0),
+    ):
+        yield _single(name, meaning, value, tenant=tenant.name)
+    for name, (field, meaning) in _MAP_METRICS.items():
+        values: Counter[tuple[str, ...]] = Counter()  # a name can have an ordered and an unordered map
+        for listed in listing.maps:
+            if not listed.session:
+                values[tenant.name, listed.stats.container, listed.stats.shared_name] += (
+                    getattr(listed.stats, field) or 0
+                )
+        family = _family(f"map_{name}", meaning, "tenant", "map_container", "map")
+        for labels, value in values.items():
+            family.add_metric(labels, value)
+        yield family
+
+
+def _family(name: str, meaning: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"tensorsession_{name}", meaning, labels=labels)
+
+
+def _single(name: str, meaning: str, value: float, **labels: str) -> Metric:
+    family = _family(name, meaning, *labels)
+    family.add_metric(list(labels.values()), value)
+    return family
+
+
+class _Read(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def exposition(families: list[Metric]) -> tuple[str, str]:
+    """The text, with the process's metrics too, and its content type."""
+    registry = CollectorRegistry()
+    registry.register(_Read(families))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry).decode(), _CONTENT_TYPE

@@ -1,0 +1,179 @@
+"""Queues of tuples of tensors: first in first out, or shuffled."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensorsession._protocol.dtypes import DType
+from tensorsession._protocol.text import quote
+from tensorsession.errors import Cancelled, OutOfRange
+from tensorsession_server.memory.ledger import Account
+from tensorsession_server.resources.elements import Element, hold_elements, let_stand, release_elements
+from tensorsession_server.resources.shapes import PartialShape
+from tensorsession_server.resources.waiting import Waiter, WaitingRoom, WaitQueue, waiting_on
+
+
+@dataclass(frozen=True)
+class QueueSpec:
+    """All that the nodes which share a queue must agree on."""
+
+    component_types: tuple[DType, ...]
+    # Empty if elements may have any shapes.
+    shapes: tuple[PartialShape, ...]
+    # Negative is no limit.
+    capacity: int
+    padding: bool = False
+    shuffle: bool = False
+    min_after_dequeue: int = 0
+    # (0, 0) is a random seed.
+    seeds: tuple[int, int] = (0, 0)
+
+
+class _Batch(NamedTuple):
+    count_wanted: int
+    may_be_short: bool
+
+
+class Queue:
+    """A batch may be larger than the capacity: what the first consumer is waiting to take does not count towards it.
+
+    Those elements stay in the queue until the batch is whole, so a consumer that gives up loses nothing.
+    """
+
+    def __init__(self, account: Account, room: WaitingRoom, name: str, spec: QueueSpec) -> None:
+        self.name = name
+        self.spec = spec
+        self.closed = False
+        self.elements: deque[Element] = deque()
+        self.shuffler = random.Random(str(spec.seeds) if any(spec.seeds) else None) if spec.shuffle else None
+        self._account = account
+        self._destroyed = False
+        # A producer wants the elements that it has left to go in. None is a close, which waits its turn.
+        self._producers: WaitQueue[deque[Element] | None, None] = WaitQueue(room, self._settle)
+        self._consumers: WaitQueue[_Batch, list[Element]] = WaitQueue(room, self._settle)
+
+    def waiting_producers(self) -> Iterator[Waiter[Any, None]]:
+        return iter(self._producers)
+
+    def waiting_consumers(self) -> Iterator[tuple[None, Waiter[Any, Any]]]:
+        return ((None, waiter) for waiter in self._consumers)
+
+    def size(self) -> int:
+        claimed = min(self._available(), self._consumers.first.want.count_wanted) if self._consumers else 0
+        return len(self.elements) - claimed
+
+    async def enqueue(self, elements: Sequence[Element]) -> None:
+        """Puts the elements in as room appears. If the wait fails, those that went in stay."""
+        if self.closed:
+            raise self._closed_to_producers()
+        hold_elements(self._account, elements)
+        if not self._producers and self._has_room_for(len(elements)):
+            self.elements.extend(elements)
+            self._settle()
+            return
+        pending = deque(elements)
+        try:
+            waiter = self._producers.park(pending)
+            self._settle()
+            with waiting_on("queue", self.name):
+                await waiter.outcome(undo=let_stand)
+        finally:
+            release_elements(self._account, pending)
+
+    async def take(self, count: int, *, may_be_short: bool = False) -> list[Element]:
+        """Waits for `count` elements, which the caller must then `commit` or `give_back`."""
+        if not self._consumers and self._available() >= count:
+            taken = self._remove(count)
+            self._settle()
+            return taken
+        waiter = self._consumers.park(_Batch(count, may_be_short))
+        self._settle()
+        with waiting_on("queue", self.name):
+            return await waiter.outcome(undo=self.give_back)
+
+    def commit(self, taken: list[Element]) -> None:
+        release_elements(self._account, taken)
+
+    def give_back(self, taken: list[Element]) -> None:
+        if self._destroyed:
+            release_elements(self._account, taken)
+        else:
+            self.elements.extendleft(reversed(taken))
+            self._settle()
+
+    async def close(self, *, cancel_pending_enqueues: bool) -> None:
+        """Refuses later enqueues. Blocked ones are cancelled, or else waited for."""
+        if self._producers and not cancel_pending_enqueues:
+            with waiting_on("queue", self.name):
+                await self._producers.park(None).outcome(undo=let_stand)
+            return
+        if self.closed and not cancel_pending_enqueues:
+            raise self._closed_to_producers()
+        self.closed = True
+        self._settle()
+
+    def destroy(self) -> None:
+        self.closed = self._destroyed = True
+        for consumer in self._consumers:
+            consumer.fail(Cancelled(f"queue {quote(self.name)} was destroyed"))
+        release_elements(self._account, self.elements)
+        self.elements.clear()
+        self._settle()
+
+    def _closed_to_producers(self) -> Cancelled:
+        return Cancelled(f"queue {quote(self.name)} is closed", "QUEUE_CLOSED")
+
+    def _available(self) -> int:
+        return len(self.elements) if self.closed else max(0, len(self.elements) - self.spec.min_after_dequeue)
+
+    def _has_room_for(self, count: int) -> bool:
+        capacity = self.spec.capacity
+        if capacity > 0 and self._consumers:
+            capacity += self._consumers.first.want.count_wanted
+        return capacity < 0 or len(self.elements) + count <= capacity
+
+    def _remove(self, count: int) -> list[Element]:
+        elements, taken = self.elements, []
+        for _ in range(count):
+            if self.shuffler is not None:
+                chosen = self.shuffler.randrange(len(elements))
+                elements[0], elements[chosen] = elements[chosen], elements[0]
+            taken.append(elements.popleft())
+        return taken
+
+    def _settle(self) -> None:
+        while (self._producers and self._serve_producer()) or (self._consumers and self._serve_consumer()):
+            pass
+
+    def _serve_producer(self) -> bool:
+        producer = self._producers.first
+        pending = producer.want
+        if self.closed:
+            producer.fail(self._closed_to_producers())
+            return True
+        if pending is None:
+            self.closed = True
+        while pending and self._has_room_for(1):
+            self.elements.append(pending.popleft())
+        if not pending:
+            producer.serve(None)
+        return not pending
+
+    def _serve_consumer(self) -> bool:
+        consumer = self._consumers.first
+        count, may_be_short = consumer.want
+        available = self._available()
+        if available >= count or (self.closed and may_be_short and available):
+            consumer.serve(self._remove(min(count, available)))
+        elif self.closed:
+            consumer.fail(
+                OutOfRange(
+                    f"queue {quote(self.name)} is closed, and has {available} of the {count} elements asked for",
+                    "QUEUE_CLOSED",
+                )
+            )
+        return consumer.done()

@@ -1,0 +1,1 @@
+"""Staging maps: items by key, between producers and consumers."""

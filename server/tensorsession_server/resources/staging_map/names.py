@@ -1,0 +1,143 @@
+"""Which shared staging map a name means.
+
+Through the API a name is one map, whose order is a setting. To graph ops, as in TensorFlow, the ordered and the
+unordered map of a name are two, so a name can have a second map, of the order that its first has not. In a cluster a
+name has either those, on its owner, or a partition on each shard.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias, TypeVar
+
+from tensorsession._protocol.messages import MapStats
+from tensorsession._protocol.placement import NO_PARTITION, PARTITIONED, shard_of_map
+from tensorsession._protocol.text import quote
+from tensorsession.errors import FailedPrecondition
+from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.partition import Partition
+
+M = TypeVar("M", bound=StagingMap)
+# Capacity, memory limit, ordered and durable, as a call states them.
+Settings: TypeAlias = tuple[int | None, int | None, bool | None, bool | None]
+
+
+class SecondMap(StagingMap):
+    """A kind of its own, so that it can share a name with the first."""
+
+
+def find_maps(containers: Containers, container: str, name: str) -> list[StagingMap]:
+    kinds = StagingMap, SecondMap, Partition
+    return [found for kind in kinds if (found := containers.find(kind, container, name))]
+
+
+def is_whole_here(containers: Containers, container: str, name: str) -> bool:
+    """Whether the map is, or would be, this server's alone."""
+    shard = containers.shard
+    if shard is None:
+        return True
+    owned = shard_of_map(container, name, shard.count) == shard.index
+    return owned and containers.find(Partition, container, name) is None
+
+
+def require_whole_here(containers: Containers, container: str, name: str) -> None:
+    if not is_whole_here(containers, container, name):
+        if containers.find(Partition, container, name):
+            raise _partitioned(container, name)
+        raise FailedPrecondition(f"another shard has {_label(container, name)}; leave `route` out", "WRONG_SHARD")
+
+
+def open_partition(containers: Containers, container: str, name: str, create: Settings | None = None) -> Partition:
+    """With `create`, an empty whole map whose settings agree gives way, so that consumers may start first."""
+    partition = containers.find(Partition, container, name)
+    if partition is not None:
+        return partition
+    if create is None or containers.shard is None:
+        raise FailedPrecondition(f"this server has no partition of {_label(container, name)}", NO_PARTITION)
+    wholes = find_maps(containers, container, name)
+    if any(whole.all_keys() or whole.closed for whole in wholes):
+        raise FailedPrecondition(
+            f"{_label(container, name)} is on one shard, and has items or is closed, so it cannot be partitioned now; "
+            "state partitioned=True before the first put, or clear the map first",
+            "MAP_SETTINGS_DIFFER",
+        )
+    if wholes:
+        wholes[0].state_settings(*create)
+    partition = create_map(containers, Partition, container, name)
+    for whole in wholes:
+        for _, waiter in list(whole.waiting_consumers()):
+            waiter.fail(_partitioned(container, name))
+        containers.delete(type(whole), container, name)
+    if wholes:
+        partition.state_settings(wholes[0].capacity, wholes[0].memory_limit, wholes[0].ordered, wholes[0].durable)
+    return partition
+
+
+def open_map(containers: Containers, container: str, name: str, ordered: bool | None) -> StagingMap:
+    first = containers.find(StagingMap, container, name) or create_map(containers, StagingMap, container, name)
+    if ordered is None or first.ordered in (None, ordered):
+        return first
+    return containers.find(SecondMap, container, name) or first
+
+
+def open_map_for_op(
+    containers: Containers, container: str, name: str, ordered: bool, capacity: int, memory_limit: int
+) -> StagingMap:
+    """The first op to use a map fixes its limits. Those of later ops are ignored."""
+    found = containers.find(StagingMap, container, name)
+    kind = StagingMap if found is None or found.ordered in (None, ordered) else SecondMap
+    found = containers.find(kind, container, name)
+    if found is None:
+        found = create_map(containers, kind, container, name)
+        found.state_settings(capacity, memory_limit, ordered)
+    return settled_by_op(found, ordered, capacity, memory_limit)
+
+
+def settled_by_op(staging: StagingMap, ordered: bool, capacity: int, memory_limit: int) -> StagingMap:
+    if staging.ordered is None:  # made through the API, where it may yet be given limits
+        staging.state_settings(
+            (capacity or None) if staging.capacity is None else None,
+            (memory_limit or None) if staging.memory_limit is None else None,
+            ordered,
+        )
+    return staging
+
+
+def create_map(containers: Containers, kind: type[M], container: str, name: str) -> M:
+    check_names(container, name)
+    made = containers.find_or_create(
+        kind, container, name, lambda: kind(_label(container, name), containers.account, containers.waiting_room)
+    )
+    if isinstance(made, Partition) and containers.shard is not None:
+        made.place(containers.shard.index, containers.shard.count)
+    return made
+
+
+def describe_map(staging: StagingMap, container: str, name: str) -> MapStats:
+    producers, consumers = staging.count_waiters()
+    return MapStats(
+        container=(container or DEFAULT_CONTAINER) if name else "",
+        shared_name=name,
+        capacity=staging.capacity,
+        memory_limit=staging.memory_limit,
+        ordered=bool(staging.ordered),
+        durable=bool(staging.durable),
+        partitioned=isinstance(staging, Partition),
+        closed=staging.closed,
+        size=len(staging.ready),
+        incomplete_size=len(staging.incomplete),
+        taken=len(staging.claimed),
+        held_bytes=staging.nbytes,
+        waiting_producers=producers,
+        waiting_consumers=consumers,
+        total_put=staging.total_put,
+        total_popped=staging.total_popped,
+    )
+
+
+def _label(container: str, name: str) -> str:
+    return f"map {quote(name)}" + ("" if container in ("", DEFAULT_CONTAINER) else f" of container {quote(container)}")
+
+
+def _partitioned(container: str, name: str) -> FailedPrecondition:
+    return FailedPrecondition(f"{_label(container, name)} is partitioned", PARTITIONED)

@@ -1,0 +1,97 @@
+"""One shard's part of a partitioned map."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tensorsession._protocol.placement import first_key_of_shard
+from tensorsession.errors import DeadlineExceeded
+from tensorsession.v1 import cluster_pb2 as pb
+from tensorsession_server.memory.ledger import Account
+from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.puts import check_count
+from tensorsession_server.resources.waiting import Waiter, WaitingRoom, WaitQueue
+
+# A watcher that was woken for an item has this long to claim it, before the next is woken.
+_TURN_SECONDS = 0.02
+
+
+class Watch(NamedTuple):
+    least: int
+    phase: int
+
+
+class Partition(StagingMap):
+    """A consumer of any key does not wait here, where it would miss the other shards' items. It watches them all."""
+
+    def __init__(self, label: str, account: Account, room: WaitingRoom) -> None:
+        super().__init__(label, account, room)
+        self._shard, self._shards = 0, 1
+        self._watchers: WaitQueue[Watch, Any] = WaitQueue(room, lambda: None)
+        self._wakes_due = 0
+        self._next_turn: asyncio.TimerHandle | None = None
+
+    def place(self, shard: int, shards: int) -> None:
+        self._shard, self._shards = shard, shards
+
+    @property
+    def phase(self) -> pb.PartitionPhase:
+        if self.closed:
+            return pb.PARTITION_PHASE_CLOSED if self.ready or self.claimed else pb.PARTITION_PHASE_DRAINED
+        jammed = self._producers and not (self.claimed or self.incomplete)
+        return pb.PARTITION_PHASE_JAMMED if jammed else pb.PARTITION_PHASE_UNSPECIFIED
+
+    async def watch(self, least: int, phase: int, timeout: float | None) -> None:
+        """Returns when there are `least` items, in another phase, or after the timeout."""
+        if len(self.ready) < least and self.phase == phase:
+            with contextlib.suppress(DeadlineExceeded):
+                await self._watchers.park(Watch(least, phase)).outcome(timeout, DeadlineExceeded)
+
+    async def claim(self, least: int, most: int, timeout: float | None) -> list[Item]:
+        check_count(self, least)
+        if len(self.ready) < least:
+            raise DeadlineExceeded(f"this partition of {self.label} has fewer than {least} items")
+        return self._claim_first(most)
+
+    def offer(self, item: Item) -> None:
+        super().offer(item)
+        self._wakes_due += bool(self._watchers)
+
+    def waiting_consumers(self) -> Iterator[tuple[int | None, Waiter[Any, list[Item]]]]:
+        yield from super().waiting_consumers()
+        yield from ((None, waiter) for waiter in self._watchers)
+
+    def count_waiters(self) -> tuple[int, int]:
+        """A watcher waits on every shard, and is counted on one."""
+        producers, consumers = super().count_waiters()
+        return producers, consumers + (len(self._watchers) if self._shard == 0 else 0)
+
+    def _choose_key(self) -> int:
+        while True:
+            key = first_key_of_shard(self.next_key, self._shard, self._shards)
+            self.next_key = key + 1
+            if self.complete_item(key) is None and key not in self.incomplete:
+                return key
+
+    def _settle(self) -> None:
+        """Wakes one watcher for each new item, and not all, of which all but one would come in vain."""
+        super()._settle()
+        due, self._wakes_due, phase = self._wakes_due, 0, self.phase
+        for waiter in self._watchers:
+            if waiter.want.phase != phase:
+                waiter.serve(None)
+            elif len(self.ready) >= waiter.want.least:
+                if due:
+                    due -= 1
+                    waiter.serve(None)
+                elif self._next_turn is None:
+                    self._next_turn = asyncio.get_running_loop().call_later(_TURN_SECONDS, self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._next_turn = None
+        self._wakes_due += 1
+        self._settle()

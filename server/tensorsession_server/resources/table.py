@@ -1,0 +1,59 @@
+"""Lookup tables. The entries lie in a few sorted arrays, so that a batch of keys is found with no Python loop."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorsession._protocol.dtypes import Array, DType
+from tensorsession._protocol.text import quote
+from tensorsession.errors import Aborted
+from tensorsession_server.memory.ledger import Account
+
+
+class Layer(NamedTuple):
+    """Distinct keys in rising order, and their values. A key that is not `live` has been removed."""
+
+    keys: Array
+    values: Array
+    live: Array
+
+
+class Entries(NamedTuple):
+    """The oldest and largest layer is first. A key in a later layer hides the same key in those before it."""
+
+    layers: tuple[Layer, ...] = ()
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    key_dtype: DType
+    value_dtype: DType
+    value_shape: tuple[int, ...]
+    mutable: bool
+
+
+class Table:
+    """A cell that points to its entries. One that is not mutable is uninitialized while it has none."""
+
+    def __init__(self, account: Account, name: str, spec: TableSpec) -> None:
+        self.name = name
+        self.spec = spec
+        self.entries = Entries()
+        # Held by a change while it is away on the pool.
+        self.lock = asyncio.Lock()
+        self._account = account
+        self._destroyed = False
+
+    def store(self, entries: Entries) -> None:
+        if self._destroyed:
+            raise Aborted(f"table {quote(self.name)} was destroyed during the run")
+        self._account.hold_all(array for layer in entries.layers for array in layer)
+        self._account.release_all(array for layer in self.entries.layers for array in layer)
+        self.entries = entries
+
+    def destroy(self) -> None:
+        self.store(Entries())
+        self._destroyed = True

@@ -1,0 +1,164 @@
+"""Blocked operations. Each is a future in a queue, never a held thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
+
+from tensorsession._protocol.text import quote
+from tensorsession.errors import Error, ResourceExhausted
+
+Want = TypeVar("Want")
+Result = TypeVar("Result")
+
+# The session of the call that is running, so that a listing can say whose a waiter is.
+calling_session = ContextVar("calling_session", default="")
+
+
+# What the run in progress was waiting on when it was cancelled, so that a timeout can say.
+cancelled_waits: ContextVar[list[str] | None] = ContextVar("cancelled_waits", default=None)
+
+
+@contextlib.contextmanager
+def waiting_on(kind: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:
+        if (waits := cancelled_waits.get()) is not None:
+            waits.append(f"{kind} {quote(name)}")
+        raise
+
+
+class WaitingRoom:
+    """Counts a tenant's waiters."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.count = 0
+
+
+class Waiter(asyncio.Future[Result], Generic[Want, Result]):
+    """One place in a queue. It leaves the queue in the same moment that it is served, fails or is cancelled."""
+
+    def __init__(self, queue: WaitQueue[Want, Result], want: Want) -> None:
+        super().__init__()
+        self.want = want
+        self.since = time.time()
+        self.session_id = calling_session.get()
+        self._queue = queue
+
+    def serve(self, result: Result) -> None:
+        self._queue.unlink(self)
+        self.set_result(result)
+
+    def fail(self, error: Error) -> None:
+        self._queue.unlink(self)
+        self.set_exception(error)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not super().cancel():
+            return False
+        self._queue.unlink(self)
+        self._queue.settle()
+        return True
+
+    async def outcome(
+        self,
+        timeout: float | None = None,
+        expired: Callable[[], Error] | None = None,
+        undo: Callable[[Result], None] | None = None,
+    ) -> Result:
+        """Waits to be served, or raises `expired()` after `timeout` seconds.
+
+        A waiter can be served and cancelled in one turn of the loop. Then `undo` gets the result back; with no
+        `undo`, what was done stands, and the result is returned.
+        """
+        timer = None
+        if timeout is not None and not self.done():
+            assert expired is not None
+            if timeout > 0:
+                timer = self.get_loop().call_later(timeout, self._expire, expired)
+            else:
+                self._expire(expired)
+        try:
+            return await self
+        except asyncio.CancelledError:
+            if not self.cancel() and not self.cancelled() and self.exception() is None:
+                if undo is None:
+                    return self.result()
+                undo(self.result())
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _expire(self, expired: Callable[[], Error]) -> None:
+        if not self.done():
+            self.fail(expired())
+            self._queue.settle()
+
+
+class WaitQueue(Generic[Want, Result]):
+    """Waiters, first come first served. `settle` is called when one gives up, since the next may be servable."""
+
+    def __init__(self, room: WaitingRoom, settle: Callable[[], None]) -> None:
+        self.settle = settle
+        self._room = room
+        self._waiters: OrderedDict[Waiter[Want, Result], None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._waiters)
+
+    def __iter__(self) -> Iterator[Waiter[Want, Result]]:
+        """A copy of the queue, so that waiters may be served on the way."""
+        return iter(list(self._waiters))
+
+    @property
+    def first(self) -> Waiter[Want, Result]:
+        return next(iter(self._waiters))
+
+    def park(self, want: Want) -> Waiter[Want, Result]:
+        if self._room.count >= self._room.limit:
+            raise ResourceExhausted(
+                f"{self._room.count} operations are blocked already; let some finish, or raise --max-waiters",
+                "WAITER_LIMIT",
+            )
+        waiter = Waiter(self, want)
+        self._waiters[waiter] = None
+        self._room.count += 1
+        return waiter
+
+    def unlink(self, waiter: Waiter[Want, Result]) -> None:
+        del self._waiters[waiter]
+        self._room.count -= 1
+
+
+class WaitersByKey(Generic[Want, Result]):
+    """Finds some of a queue's waiters by the keys that they name, with no walk of the queue."""
+
+    def __init__(self) -> None:
+        self._waiters: dict[int, dict[Waiter[Want, Result], None]] = {}
+
+    @contextlib.contextmanager
+    def noting(self, waiter: Waiter[Want, Result], keys: Sequence[int]) -> Iterator[None]:
+        for key in keys:
+            self._waiters.setdefault(key, {})[waiter] = None
+        try:
+            yield
+        finally:
+            for key in keys:
+                del self._waiters[key][waiter]
+                if not self._waiters[key]:
+                    del self._waiters[key]
+
+    def first(self, key: int) -> Waiter[Want, Result] | None:
+        return next((waiter for waiter in self._waiters.get(key, ()) if not waiter.done()), None)
+
+    def firsts(self, among: Mapping[int, object]) -> Iterator[Waiter[Want, Result]]:
+        """The first waiter for each of these keys."""
+        return filter(None, map(self.first, self._waiters.keys() & among.keys()))

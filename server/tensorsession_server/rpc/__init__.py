@@ -1,1 +1,0 @@
-"""The doors. Each decodes a request, calls the same session method, and encodes the result."""

@@ -1,0 +1,139 @@
+"""All the state, captured by reference in one step of the event loop. Tensors never change, so it stays true."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tensorsession_server.kernels.random.philox import Philox
+from tensorsession_server.resources.queue import Queue
+from tensorsession_server.resources.staging_area import StagingArea
+from tensorsession_server.resources.staging_map.images import image_of, images_at
+from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.table import Table
+from tensorsession_server.resources.tensor_array import TensorArray
+from tensorsession_server.resources.variable import Variable
+from tensorsession_server.sessions.host import Host
+from tensorsession_server.sessions.session import Session
+from tensorsession_server.storage.boxed import KINDS
+from tensorsession_server.storage.documents import Document, DocumentWriter
+from tensorsession_server.storage.record_file import Record
+
+# Encoding JSON holds the GIL, so a record is kept small.
+_ENTRIES_PER_RECORD = 512
+
+
+def session_document(tenant: str, session: Session) -> Document:
+    lease = {"lease": session.lease, "renew_interval": session.renew_interval, "created": session.created}
+    return {"kind": "session", "tenant": tenant, "session": session.id, **lease}
+
+
+def capture(host: Host, session_ids: Iterable[str]) -> list[Document]:
+    """Every tenant's shared state but for durable maps, and those sessions."""
+    documents: list[Document] = []
+    wanted = set(session_ids)
+    for tenant in host.tenants.values():
+        for container, name, resource in tenant.containers:
+            if described := _describe(resource):
+                documents.append({**described, "tenant": tenant.name, "container": container, "name": name})
+        for session in tenant.sessions.values():
+            if session.id in wanted:
+                documents.append({**session_document(tenant.name, session), "restored": session.restored})
+                documents += ({**each, "session": session.id} for each in _contents(session))
+    return documents
+
+
+def records_of(documents: Iterable[Document]) -> Iterator[Record]:
+    writer = DocumentWriter()
+    for document in documents:
+        entries = document.get("entries", ())
+        yield writer.record({**document, "entries": entries[:_ENTRIES_PER_RECORD]})
+        for start in range(_ENTRIES_PER_RECORD, len(entries), _ENTRIES_PER_RECORD):
+            yield writer.record({"kind": "more", "entries": entries[start : start + _ENTRIES_PER_RECORD]})
+
+
+def _contents(session: Session) -> Iterator[Document]:
+    nodes, functions, producer = session.runner.encoded_graph()
+    if nodes or functions:
+        yield {"kind": "graph", "producer": producer, "functions": functions, "entries": nodes}
+    if len(session.handles):
+        yield {"kind": "handles", "entries": list(session.handles)}
+    for handle, model in session.state.models.items():
+        yield {"kind": "model", "handle": handle, "key": model.key, "name": model.name, "content": model.content}
+    yield from _tensor_arrays(session)
+    if session.private_map is not None:
+        yield {**_map(session.private_map), "kind": "private map"}
+    for name, thing in session.state.private.items():
+        if " " not in name and (described := _describe(thing)):  # a name with a space belongs to one run
+            yield {**described, "name": name}
+
+
+def _tensor_arrays(session: Session) -> Iterator[Document]:
+    """Each after the array whose gradient it is, which it names by its place among the session's arrays."""
+    handles = {array: handle for handle, array in session.tensor_arrays.items()}
+    places: dict[TensorArray, int] = {}
+    for root in handles:
+        family: list[tuple[TensorArray, tuple[int, str] | None]] = [] if root in places else [(root, None)]
+        while family:
+            array, gradient_of = family.pop()
+            place = places[array] = len(places)
+            family += [(gradient, (place, source)) for source, gradient in array.gradients.items()]
+            yield {
+                "kind": "tensor array",
+                "handle": handles.get(array),
+                "gradient_of": gradient_of,
+                "label": array.name,
+                "dtype": array.dtype,
+                "element_shape": array.element_shape,
+                "dynamic_size": array.dynamic_size,
+                "clear_after_read": array.clear_after_read,
+                "identical_element_shapes": array.identical_element_shapes,
+                "is_gradient": array.is_gradient,
+                "closed": array.closed,
+                "progress": array.progress(),
+                "entries": list(array.slots.items()),
+            }
+
+
+def _map(staging: StagingMap) -> Document:
+    return {
+        "map": image_of(staging),
+        "entries": [image for key in staging.all_keys() for image in images_at(staging, key)],
+    }
+
+
+def _describe(thing: Any) -> Document | None:
+    if isinstance(thing, Philox):
+        return {"kind": "generator", "key": thing.key, "counter": thing.counter}
+    described: Document
+    if isinstance(thing, StagingMap) and thing.journal is None:
+        described = _map(thing)
+    elif isinstance(thing, Variable):
+        described = {"label": thing.name, "dtype": thing.dtype, "shape": thing.declared_shape, "value": thing.value}
+    elif isinstance(thing, Queue):
+        spec = thing.spec
+        described = {
+            "dtypes": spec.component_types,
+            "shapes": spec.shapes,
+            "capacity": spec.capacity,
+            "padding": spec.padding,
+            "min_after_dequeue": spec.min_after_dequeue,
+            "seeds": spec.seeds,
+            "shuffler": thing.shuffler and thing.shuffler.getstate()[1],
+            "closed": thing.closed,
+            "entries": list(thing.elements),
+        }
+    elif isinstance(thing, Table):
+        described = {
+            "key_dtype": thing.spec.key_dtype,
+            "value_dtype": thing.spec.value_dtype,
+            "value_shape": thing.spec.value_shape,
+            "mutable": thing.spec.mutable,
+            "size": thing.entries.size,
+            "entries": thing.entries.layers,
+        }
+    elif isinstance(thing, StagingArea):
+        described = {"capacity": thing.capacity, "memory_limit": thing.memory_limit, "entries": list(thing.elements)}
+    else:
+        return None
+    return {"kind": KINDS[type(thing)], **described}
