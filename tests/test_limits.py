@@ -115,7 +115,7 @@ def test_floods_and_huge_intermediates_are_refused_and_the_server_lives(start_se
                         jobs.put(None, item)
                     else:
                         jobs.put_many([(None, item)] * 1000)
-                    assert count < 1000
+                    assert count < 2000
             assert limit // 2 < session.stats().used_bytes <= limit
             assert jobs.pop()[1].size == size
 

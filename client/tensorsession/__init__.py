@@ -6,7 +6,9 @@ from tensorsession._handle import Handle
 from tensorsession._maps import StagingMap
 from tensorsession._models import Model
 from tensorsession._protocol.credentials import Tls
+from tensorsession._protocol.nests import register_item_type
 from tensorsession._results import (
+    Batch,
     MapClearResult,
     MapStats,
     NodeStats,
@@ -23,6 +25,7 @@ from tensorsession._tensor_arrays import TensorArray
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "Handle",
     "MapClearResult",
     "MapStats",
@@ -45,4 +48,5 @@ __all__ = [
     "keep",
     "ops",
     "placeholder",
+    "register_item_type",
 ]

@@ -112,5 +112,9 @@ def handle_for(client: Client, reference: m.Reference, *, owned: bool) -> Handle
     return attach(client, reference.name, reference.dtype, reference.shape, owned=owned)
 
 
+def reference_to(value: object) -> m.Reference | None:
+    return m.Reference(m.HANDLE, value._name) if type(value) is Handle else None
+
+
 def as_tensor(value: object, dtype: DType | None = None) -> m.Tensor:
     return m.Reference(m.HANDLE, value._name) if type(value) is Handle else as_array(value, dtype)

@@ -1,77 +1,122 @@
-"""Map items, between their Python forms and their messages."""
+"""Map items and batches, between their Python forms and their messages."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorsession._handle import as_tensor
+from tensorsession._handle import Handle, reference_to
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.arguments import integer
-from tensorsession._protocol.layouts import assemble, flatten
-from tensorsession._protocol.payloads import PAYLOAD_BYTES
+from tensorsession._protocol.arrays import as_array
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.layouts import LAYOUTS, Hint, Layout, Stacked, described_layout, rebuilt
+from tensorsession._protocol.nests import as_python, assemble, build, flatten
+from tensorsession._protocol.rows import ROW_TYPES, pack
+from tensorsession._protocol.stacks import Stack
+from tensorsession._results import Batch
 from tensorsession.errors import InvalidArgument
-from tensorsession.v1 import staging_map_pb2 as pb
-
-
-def _fields(names: tuple[str, ...], values: Sequence[object]) -> m.Fields:
-    tensors: list[m.Tensor] = []
-    try:
-        for value in values:
-            tensors.append(as_tensor(value))
-    except InvalidArgument as error:
-        name = names[len(tensors)]
-        field = f"field {name or len(tensors)!r} of the item" if name or len(names) > 1 else "the item"
-        raise InvalidArgument(f"{field}: {error.message}", error.reason) from None
-    return m.Fields(names, tensors)
 
 
 def item_to_send(key: int | None, item: object) -> m.MapItem:
-    form, names, values = flatten(item)
-    return m.MapItem(None if key is None else integer(key, "key"), form, _fields(names, values))
+    layout, tensors = flatten(item, reference_to)
+    if key is not None:
+        key = integer(key, "key")
+    if packed := pack(tensors):
+        return m.MapItem(key, layout.encoded, packed[0].encoded, packed[1])
+    return m.MapItem(key, layout.encoded, b"", bytearray(), m.Fields(tensors))
 
 
 def items_to_send(pairs: Sequence[Any]) -> tuple[list[m.MapItem], m.MapItemStack | None]:
+    """Small items that are all alike go as one tensor for each field."""
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise InvalidArgument("put_many takes (key, item) pairs; with the key None, the server chooses one")
-    stack = _stacked(pairs)
-    return [] if stack else [item_to_send(key, item) for key, item in pairs], stack
+    items = [item_to_send(key, item) for key, item in pairs]
+    kinds = {(item.layout, item.row_type, item.key is None) for item in items}
+    if len(items) < 2 or len(kinds) > 1 or items[0].fields is not None:
+        return items, None
+    keys = np.array([item.key for item in items if item.key is not None], np.int64)
+    columns = ROW_TYPES[items[0].row_type].columns([item.row for item in items])
+    return [], m.MapItemStack(keys.tobytes(), items[0].layout, m.Fields(columns))
 
 
-def _stacked(pairs: Sequence[Any]) -> m.MapItemStack | None:
-    """Small items that are all alike go as one tensor for each field."""
-    keys = [key for key, _ in pairs if key is not None]
-    if len(pairs) < 2 or 0 < len(keys) < len(pairs):
+def keys_to_send(keys: Iterable[int], name: str = "keys") -> bytes:
+    if isinstance(keys, np.ndarray) and keys.dtype == np.int64 and keys.ndim == 1:
+        return keys.tobytes()
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable) or getattr(keys, "ndim", 1) != 1:
+        raise InvalidArgument(f"{name} must be a list of integers, not this {type(keys).__name__}")
+    return np.array([integer(key, f"each of {name}") for key in keys], np.int64).tobytes()
+
+
+def batch_to_send(data: object, keys: Iterable[int] | None) -> m.MapItemStack | None:
+    """None if it has no rows."""
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def reference(value: object) -> m.Reference | None:
+        if isinstance(value, Handle):
+            shapes[value._name] = value.shape
+        return reference_to(value)
+
+    layout, columns = flatten(data, reference)
+    counts = [(shapes[each.name] if isinstance(each, m.Reference) else each.shape)[:1] for each in columns]
+    for position, count in enumerate(counts):
+        if not count or count != counts[0]:
+            fault = f"{count[0]} rows, but {layout.label(0)} has {counts[0][0]}" if count else "no first axis"
+            raise InvalidArgument(
+                f"{layout.label(position)} has {fault}; each field of a batch needs one row for each item. For items "
+                "that differ in shape, use put_many"
+            )
+    packed = b"" if keys is None else keys_to_send(keys)
+    if keys is not None and len(packed) // 8 != counts[0][0]:
+        raise InvalidArgument(f"there are {len(packed) // 8} keys for a batch of {counts[0][0]} rows")
+    if layout.structure:
+        hints = tuple(map(_row_hint, layout.hints))
+        layout = described_layout(layout.form, layout.names, rebuilt(layout.nest, batch_dims=-1), hints)
+    return m.MapItemStack(packed, layout.encoded, m.Fields(columns)) if counts[0][0] else None
+
+
+def _row_hint(hint: Hint) -> Hint:
+    return hint.values[0] if isinstance(hint, Stacked) and len(hint.values) == 1 else "tensor"
+
+
+def pad_to_send(pad: object) -> Array | None:
+    if pad is None:
         return None
-    flat = [flatten(item) for _, item in pairs]
-    form, names, _ = flat[0]
-    if any(each[0] != form or each[1] != names for each in flat):
-        return None
-    columns = list(zip(*[values for _, _, values in flat], strict=True))
-    for column in columns:
-        if not all(isinstance(value, np.ndarray | np.generic) for value in column):
-            return None
-        first = column[0]
-        alike = len({(value.dtype, value.shape) for value in column}) == 1
-        if not alike or first.dtype.kind in "OSUT" or first.nbytes >= PAYLOAD_BYTES or first.ndim >= 32:
-            return None
-    fields = _fields(names, [np.array(column, column[0].dtype) for column in columns])
-    return m.MapItemStack([integer(key, "key") for key in keys], form, fields)
+    if (array := as_array(pad)).ndim:
+        raise InvalidArgument(f"pad must be one number or string, such as 0, not this {type(pad).__name__}")
+    return array
 
 
-def pair_from(item: m.MapItem) -> tuple[int, Any]:
-    return item.key, assemble(item.form, item.fields.names, item.fields.tensors)  # type: ignore[return-value]
+def _assembled(layout: Layout, tensors: Sequence[Array], python_types: bool) -> Any:
+    return assemble(layout, [*map(as_python, layout.hints, tensors)] if python_types else tensors)
 
 
-def pairs_from(response: m.Items) -> list[tuple[int, Any]]:
-    if (stack := response.stack) is None:
-        return [pair_from(item) for item in response.items]
-    keys, form, names = stack.keys, stack.form, stack.fields.names
-    tensors: Any = stack.fields.tensors
-    # Copies, so that an item which is kept does not keep its whole batch.
-    columns = [[tensor[row, ...].copy() for row in range(len(keys))] for tensor in tensors]
-    if form == pb.ITEM_FORM_ARRAY:
-        return list(zip(keys, columns[0], strict=True))
-    return [(key, assemble(form, names, values)) for key, *values in zip(keys, *columns, strict=True)]
+def pair_from(item: m.MapItem, python_types: bool) -> tuple[int, Any]:
+    tensors = ROW_TYPES[item.row_type].tensors(item.row) if item.fields is None else item.fields.tensors
+    return item.key, _assembled(LAYOUTS[item.layout], tensors, python_types)  # type: ignore[return-value]
+
+
+def pairs_from(response: m.Items, python_types: bool) -> list[tuple[int, Any]]:
+    if response.stack is None:
+        return [pair_from(item, python_types) for item in response.items]
+    stack = Stack.of(response.stack)
+    items = [_assembled(stack.layout, tensors, python_types) for tensors in stack.rows()]
+    return list(zip(stack.keys.tolist(), items, strict=True))
+
+
+def batch_from(response: m.Items, python_types: bool) -> Batch:
+    assert response.stack is not None
+    layout, keys, columns, lengths = Stack.of(response.stack)
+    padded = [lengths is not None and column.ndim > 1 for column in columns]
+    if python_types:
+        columns = [
+            column if is_padded or hint in ("tensor", "scalar") else as_python(Stacked("list", (hint,)), column)
+            for column, hint, is_padded in zip(columns, layout.hints, padded, strict=True)
+        ]
+    data = build(rebuilt(layout.nest, batch_dims=1), columns) if layout.structure else assemble(layout, columns)
+    if lengths is None:
+        return Batch(keys=keys.copy(), data=data, lengths=None)
+    each = [row.copy() if is_padded else None for row, is_padded in zip(lengths, padded, strict=True)]
+    return Batch(keys=keys.copy(), data=data, lengths=build(layout.nest, each, tensordicts=False))

@@ -15,18 +15,22 @@ from tensorsession._client import Attached, Client, Options, client_for
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.arguments import INT32_MAX, byte_count, duration, integer, text
 from tensorsession._protocol.credentials import Tls
+from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES
-from tensorsession._results import MapClearResult, MapStats, VersionedItem, from_fields
-from tensorsession._takes import Prefetcher, Take
+from tensorsession._results import Batch, MapClearResult, MapStats, VersionedItem, from_fields, map_stats
+from tensorsession._takes import Prefetcher, Take, lent, lent_on_loop
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Execution, Op, awaitable, blocking
-from tensorsession.errors import InvalidArgument, Unimplemented
+from tensorsession.errors import DeadlineExceeded, InvalidArgument, OutOfRange, Unimplemented
+
+R = TypeVar("R", bound=m.MapPopMany)
 
 
 class StagingMapBase(Attached):
-    def __init__(self, client: Client, ref: m.MapRef) -> None:
+    def __init__(self, client: Client, ref: m.MapRef, python_types: bool = False) -> None:
         super().__init__(client)
         self._ref = ref
+        self._python_types = python_types
         _teach_multiprocessing()
 
     def _call(self, request: m.OnMap, timeout: float | None = None) -> Op[Any]:
@@ -38,10 +42,27 @@ class StagingMapBase(Attached):
             return (yield Call(client.endpoint, request, client.session_id, timeout))
         return (yield from client.router.call(request, timeout))
 
-    def _take(self, count: int, timeout: float | None, give_back_after: float | None, min_count: int = 0) -> Take:
-        request = m.MapTake(self._ref, integer(count, "count", 1, INT32_MAX), min_count, True, MAX_MESSAGE_BYTES)
+    def _asking(self, kind: type[R], count: int, min_count: int | None = None, linger: float | None = None) -> R:
+        count = integer(count, "count", 1, INT32_MAX)
+        least = int(linger is not None) if min_count is None else integer(min_count, "min_count", 1, count)
+        if linger is not None and (linger := duration(linger, "linger")) is None:
+            linger = m.LONGEST_SECONDS
+        return kind(self._ref, count, least, True, MAX_MESSAGE_BYTES, linger)
+
+    def _asking_batch(self, kind: type[R], count: int, min_count: int | None, linger: float | None, pad: object) -> R:
+        request = self._asking(kind, count, min_count, linger)
+        request.as_stack, request.pad = True, _items.pad_to_send(pad)
+        return request
+
+    def _take(self, request: m.MapTake, timeout: float | None, give_back_after: float | None = None) -> Take:
         request.give_back_after = duration(give_back_after, "give_back_after")
-        return Take(self._client, request, self._call(request, duration(timeout)))
+        read = functools.partial(
+            _items.batch_from if request.as_stack else _items.pairs_from, python_types=self._python_types
+        )
+        return Take(self._client, request, self._call(request, duration(timeout)), read)
+
+    def _prefetcher(self, prefetch: int, timeout: float | None) -> Prefetcher:
+        return Prefetcher(self._client, lambda left: self._take(self._asking(m.MapTake, prefetch, 1), left), timeout)
 
     def _pickled(self, *, with_token: bool) -> tuple[Any, ...]:
         client, options = self._client, self._client.options
@@ -52,7 +73,8 @@ class StagingMapBase(Attached):
             "reconnect_timeout": reconnect_timeout,
         }
         settings |= {"token": options.credentials.token if with_token else None, "tls": tls and dataclasses.asdict(tls)}
-        return _unpickle, (isinstance(self, AsyncStagingMap), client.target, settings, _stated(self._ref))
+        is_async = isinstance(self, AsyncStagingMap)
+        return _unpickle, (is_async, client.target, settings, _stated(self._ref), self._python_types)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle may end up in a file, so it has no token, unless multiprocessing makes it for another process."""
@@ -78,18 +100,17 @@ def _stated(ref: m.MapRef) -> dict[str, Any]:
     return {name: value for name, value in asdict(ref).items() if value != unstated[name]}
 
 
-def _unpickle(is_async: bool, target: str, settings: dict[str, Any], ref: dict[str, Any]) -> StagingMapBase:
+def _unpickle(
+    is_async: bool, target: str, settings: dict[str, Any], ref: dict[str, Any], python_types: bool = False
+) -> StagingMapBase:
     """Pickles name this function and its arguments, so neither may change. The map's first call connects."""
     settings = settings | {"tls": Tls(**settings["tls"]) if settings["tls"] else False}
     options = Options.of(target, **settings)
-    return (AsyncStagingMap if is_async else StagingMap)(client_for(options), m.MapRef(**ref))
+    return (AsyncStagingMap if is_async else StagingMap)(client_for(options), m.MapRef(**ref), python_types)
 
 
 def _has_handles(request: m.OnMap) -> bool:
-    items = (
-        [request.item] if isinstance(request, m.MapPut) else request.items if isinstance(request, m.MapPutMany) else ()
-    )
-    return any(isinstance(tensor, m.Reference) for item in items for tensor in item.fields.tensors)
+    return any(isinstance(tensor, m.Reference) for fields in m.fields_in(request) for tensor in fields.tensors)
 
 
 M = TypeVar("M", bound=StagingMapBase)
@@ -105,6 +126,7 @@ def open_map(
     ordered: bool | None,
     durable: bool | None,
     partitioned: bool | None,
+    python_types: bool,
 ) -> Op[M]:
     ref = m.MapRef(
         text(shared_name, "shared_name"),
@@ -119,7 +141,7 @@ def open_map(
         yield from client.router.open(ref)
     else:
         yield client.call(m.GetMapStats(ref))
-    return kind(client, ref)
+    return kind(client, ref, bool(python_types))
 
 
 def put(
@@ -133,8 +155,9 @@ def put(
 ) -> Op[int]:
     """Stages an item, waiting while the map is full, and returns its key. With the key None, the server chooses one.
 
-    An item is an array, a tuple of them, or a dict of them, which may nest; a `Handle` may stand for any array. To
-    put a dict in parts, give each part the same key, and in `fields` the names of all of the whole item's fields.
+    An item is an array, or any nest of dicts, tuples, lists and records with arrays, numbers, text and None in it. A
+    `Handle` may stand for any array. To put a dict in parts, give each part the same key, and in `fields` the paths
+    of all of the whole item's fields.
 
     With `replace`, the item takes the place of whatever has its key, in one step, and needs room only for what it adds.
     """
@@ -156,12 +179,40 @@ def put_many(
     """Stages (key, item) pairs in one call, all or none, and returns their keys. `replace` is as in `put`."""
     pairs = list(items.items() if isinstance(items, Mapping) else items)
     request = m.MapPutMany(self._ref, *_items.items_to_send(pairs), bool(replace))
-    return list((yield from self._call(request, duration(timeout))).keys)
+    return m.int64s((yield from self._call(request, duration(timeout))).keys).tolist()  # type: ignore[no-any-return]
+
+
+def put_batch(
+    self: StagingMapBase, data: object, keys: Iterable[int] | None = None, *, timeout: float | None = None
+) -> Op[Array]:
+    """Stages an item for each row of `data`, all or none, and returns their keys.
+
+    `data` is like one item, with a first axis of the same length in each field. With no `keys`, the server chooses.
+    """
+    request = m.MapPutMany(self._ref, [], _items.batch_to_send(data, keys))
+    return m.int64s((yield from self._call(request, duration(timeout))).keys).copy()
 
 
 def peek(self: StagingMapBase, key: int, *, timeout: float | None = None) -> Op[tuple[int, Any]]:
     """Waits for the item with this key, and returns (key, item). The item stays in the map."""
-    return _items.pair_from((yield from self._call(m.MapPeek(self._ref, integer(key, "key")), duration(timeout))).item)
+    response = yield from self._call(m.MapPeek(self._ref, integer(key, "key")), duration(timeout))
+    return _items.pair_from(response.item, self._python_types)
+
+
+def peek_many(self: StagingMapBase, keys: Iterable[int], *, timeout: float | None = None) -> Op[list[tuple[int, Any]]]:
+    """Waits until each of these keys has an item, and returns their (key, item) pairs. The items stay in the map."""
+    request = m.MapPeekMany(self._ref, _items.keys_to_send(keys), True)
+    return _items.pairs_from((yield from self._call(request, duration(timeout))), self._python_types)
+
+
+def keys(self: StagingMapBase) -> Op[list[int]]:
+    """Those of the items that a pop could have now, in the map's order."""
+    return m.int64s((yield from self._call(m.MapKeys(self._ref))).keys).tolist()  # type: ignore[no-any-return]
+
+
+def contains(self: StagingMapBase, key: int) -> Op[bool]:
+    """Whether a pop could have the item with this key now. An item that is taken, or lacks fields, does not count."""
+    return bool((yield from self._call(m.MapKeys(self._ref, _items.keys_to_send([integer(key, "key")])))).keys)
 
 
 def peek_newer(self: StagingMapBase, key: int, version: int = 0, *, timeout: float | None = None) -> Op[VersionedItem]:
@@ -173,7 +224,7 @@ def peek_newer(self: StagingMapBase, key: int, version: int = 0, *, timeout: flo
     response = yield from self._call(request, duration(timeout))
     if not response.version:
         raise Unimplemented(f"the server at {self._client.target} is of a release with no versions; upgrade it")
-    key, item = _items.pair_from(response.item)
+    key, item = _items.pair_from(response.item, self._python_types)
     return VersionedItem(key=key, item=item, version=response.version)
 
 
@@ -184,18 +235,38 @@ def pop(self: StagingMapBase, key: int | None = None, *, timeout: float | None =
     `OutOfRange`. An item is lost if this process dies with it: `take` gives it back.
     """
     request = m.MapPop(self._ref, None if key is None else integer(key, "key"), MAX_MESSAGE_BYTES)
-    return _items.pair_from((yield from self._call(request, duration(timeout))).item)
+    return _items.pair_from((yield from self._call(request, duration(timeout))).item, self._python_types)
 
 
 def pop_many(self: StagingMapBase, count: int, *, timeout: float | None = None) -> Op[list[tuple[int, Any]]]:
     """Waits for `count` items, and removes them all at once. The last batch of a closed map may be short."""
-    request = m.MapPopMany(self._ref, integer(count, "count", 1, INT32_MAX), 0, True, MAX_MESSAGE_BYTES)
-    return _items.pairs_from((yield from self._call(request, duration(timeout))))
+    response = yield from self._call(self._asking(m.MapPopMany, count), duration(timeout))
+    return _items.pairs_from(response, self._python_types)
+
+
+def pop_batch(
+    self: StagingMapBase,
+    count: int,
+    *,
+    min_count: int | None = None,
+    linger: float | None = None,
+    pad: object = None,
+    timeout: float | None = None,
+) -> Op[Batch]:
+    """Waits for `count` items, removes them, and returns them as columns. The last batch of a closed map may be short.
+
+    min_count: this many are enough. By default that is `count`, or 1 if there is a `linger`.
+    linger: once there are enough, waits up to this many seconds more for `count`.
+    pad: fills each field whose first axis varies up to the longest. Without it such items raise `InvalidArgument`,
+    and stay in the map.
+    """
+    request = self._asking_batch(m.MapPopMany, count, min_count, linger, pad)
+    return _items.batch_from((yield from self._call(request, duration(timeout))), self._python_types)
 
 
 def stats(self: StagingMapBase) -> Op[MapStats]:
     """Its settings, what it holds, and who waits."""
-    return from_fields(MapStats, (yield from self._call(m.GetMapStats(self._ref))).stats)  # type: ignore[no-any-return]
+    return map_stats((yield from self._call(m.GetMapStats(self._ref))).stats)
 
 
 def size(self: StagingMapBase) -> Op[int]:
@@ -228,10 +299,15 @@ class StagingMap(StagingMapBase):
 
     put = blocking(put)
     put_many = blocking(put_many)
+    put_batch = blocking(put_batch)
     peek = blocking(peek)
+    peek_many = blocking(peek_many)
     peek_newer = blocking(peek_newer)
     pop = blocking(pop)
     pop_many = blocking(pop_many)
+    pop_batch = blocking(pop_batch)
+    keys = blocking(keys)
+    contains = blocking(contains)
     size = blocking(size)
     incomplete_size = blocking(incomplete_size)
     stats = blocking(stats)
@@ -239,21 +315,29 @@ class StagingMap(StagingMapBase):
     close = blocking(close)
     delete = blocking(delete)
 
-    @contextlib.contextmanager
     def take(
         self, count: int = 1, *, timeout: float | None = None, give_back_after: float | None = None
-    ) -> Iterator[list[tuple[int, Any]]]:
+    ) -> contextlib.AbstractContextManager[list[tuple[int, Any]]]:
         """Waits for `count` items, and gives a `with` block their (key, item) pairs.
 
         They are removed when the block completes. They go back to their places if it raises, if this process or its
         connection dies, or if it takes over `give_back_after` seconds; in the last two cases, its end raises `Aborted`.
         """
-        take = self._take(count, timeout, give_back_after)
-        try:
-            yield Execution(self._pending).block(take.begin())
-            Execution(self._pending).block(take.commit())
-        finally:
-            take.finish()
+        return lent(lambda: self._take(self._asking(m.MapTake, count), timeout, give_back_after))
+
+    def take_batch(
+        self,
+        count: int,
+        *,
+        min_count: int | None = None,
+        linger: float | None = None,
+        pad: object = None,
+        timeout: float | None = None,
+        give_back_after: float | None = None,
+    ) -> contextlib.AbstractContextManager[Batch]:
+        """As `take`, but the block gets the items as columns, as from `pop_batch`."""
+        asked = count, min_count, linger, pad
+        return lent(lambda: self._take(self._asking_batch(m.MapTake, *asked), timeout, give_back_after))
 
     def items(self, *, prefetch: int = 16, timeout: float | None = None) -> Generator[tuple[int, Any], None, None]:
         """Removes and yields (key, item) pairs as they come, until the map is closed and empty.
@@ -261,7 +345,7 @@ class StagingMap(StagingMapBase):
         It fetches up to `prefetch` at a time, and the next batch while this one is used. When the loop ends early,
         what was not yielded goes back. `timeout` bounds each wait.
         """
-        prefetcher = Prefetcher(self._client, lambda seconds: self._take(prefetch, seconds, None, 1), timeout)
+        prefetcher = self._prefetcher(prefetch, timeout)
         try:
             while Execution(self._pending).block(prefetcher.advance()):
                 yield from prefetcher.hand_out()
@@ -271,16 +355,33 @@ class StagingMap(StagingMapBase):
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         return self.items()
 
+    def __contains__(self, key: int) -> bool:
+        return self.contains(key)
+
+    def __getitem__(self, key: int) -> Any:
+        """The item, which stays in the map. It does not wait. With `keys`, this is what `dict(map)` calls."""
+        try:
+            return self.peek(key, timeout=0)[1]
+        except (DeadlineExceeded, OutOfRange) as error:
+            if error.reason == "SERVER_SILENT":
+                raise
+            raise KeyError(key) from None
+
 
 class AsyncStagingMap(StagingMapBase):
     """As `tensorsession.StagingMap`."""
 
     put = awaitable(put)
     put_many = awaitable(put_many)
+    put_batch = awaitable(put_batch)
     peek = awaitable(peek)
+    peek_many = awaitable(peek_many)
     peek_newer = awaitable(peek_newer)
     pop = awaitable(pop)
     pop_many = awaitable(pop_many)
+    pop_batch = awaitable(pop_batch)
+    keys = awaitable(keys)
+    contains = awaitable(contains)
     size = awaitable(size)
     incomplete_size = awaitable(incomplete_size)
     stats = awaitable(stats)
@@ -288,21 +389,29 @@ class AsyncStagingMap(StagingMapBase):
     close = awaitable(close)
     delete = awaitable(delete)
 
-    @contextlib.asynccontextmanager
-    async def take(
+    def take(
         self, count: int = 1, *, timeout: float | None = None, give_back_after: float | None = None
-    ) -> AsyncIterator[list[tuple[int, Any]]]:
+    ) -> contextlib.AbstractAsyncContextManager[list[tuple[int, Any]]]:
         """As `tensorsession.StagingMap.take`, for `async with`."""
-        take = self._take(count, timeout, give_back_after)
-        try:
-            yield await Execution(self._pending).run(take.begin())
-            await Execution(self._pending).run(take.commit())
-        finally:
-            await take.finish_on_loop()
+        return lent_on_loop(lambda: self._take(self._asking(m.MapTake, count), timeout, give_back_after))
+
+    def take_batch(
+        self,
+        count: int,
+        *,
+        min_count: int | None = None,
+        linger: float | None = None,
+        pad: object = None,
+        timeout: float | None = None,
+        give_back_after: float | None = None,
+    ) -> contextlib.AbstractAsyncContextManager[Batch]:
+        """As `tensorsession.StagingMap.take_batch`, for `async with`."""
+        asked = count, min_count, linger, pad
+        return lent_on_loop(lambda: self._take(self._asking_batch(m.MapTake, *asked), timeout, give_back_after))
 
     async def items(self, *, prefetch: int = 16, timeout: float | None = None) -> AsyncGenerator[tuple[int, Any], None]:
         """As `tensorsession.StagingMap.items`. In `contextlib.aclosing`, a `break` gives the rest back at once."""
-        prefetcher = Prefetcher(self._client, lambda seconds: self._take(prefetch, seconds, None, 1), timeout)
+        prefetcher = self._prefetcher(prefetch, timeout)
         try:
             while await Execution(self._pending).run(prefetcher.advance()):
                 for pair in prefetcher.hand_out():
@@ -312,3 +421,6 @@ class AsyncStagingMap(StagingMapBase):
 
     def __aiter__(self) -> AsyncIterator[tuple[int, Any]]:
         return self.items()
+
+    def __contains__(self, key: int) -> bool:
+        raise TypeError("`in` cannot be awaited; use `await staging_map.contains(key)`")

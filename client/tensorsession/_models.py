@@ -15,9 +15,9 @@ from tensorsession._graph.value import Node, Operand, Value, hidden_feed
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.arguments import duration, text
 from tensorsession._protocol.arrays import as_array
-from tensorsession._protocol.dtypes import STRING, Array, dtype_from_wire
+from tensorsession._protocol.dtypes import STRING, Array
 from tensorsession._protocol.text import quote, quote_all
-from tensorsession._results import TensorSpec
+from tensorsession._results import TensorSpec, specs_of
 from tensorsession._transport.drivers import Op, awaitable, blocking
 from tensorsession.errors import InvalidArgument, NotFound
 
@@ -82,9 +82,7 @@ M = TypeVar("M", bound=ModelBase)
 
 
 def _specs(tensors: Iterable[m.ModelTensor]) -> Mapping[str, TensorSpec]:
-    return MappingProxyType(
-        {each.name: TensorSpec(dtype=dtype_from_wire(each.dtype), shape=each.shape) for each in tensors}
-    )
+    return MappingProxyType(specs_of(tensors))
 
 
 def _as_input(name: str, given: object, spec: TensorSpec) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from tensorsession._protocol.dtypes import DType
+from tensorsession._protocol.dtypes import Array, DType, dtype_from_wire
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import run_metadata_pb2
 
@@ -77,7 +77,10 @@ def _node(proto: run_metadata_pb2.NodeExecStats) -> NodeStats:
 
 @dataclass(frozen=True, kw_only=True)
 class MapStats:
-    """The state of a staging map. A limit is None while nobody has stated it, and 0 if it is unbounded."""
+    """The state of a staging map. A limit is None while nobody has stated it, and 0 if it is unbounded.
+
+    `fields` has the dtype and shape of each field, by its path, from a sample of the items. It has 64 at most.
+    """
 
     container: str
     shared_name: str
@@ -95,6 +98,23 @@ class MapStats:
     waiting_consumers: int
     total_put: int
     total_popped: int
+    fields: dict[str, TensorSpec] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """Items as columns. `data` is like one item, with a first axis in each field that has a row for each of `keys`.
+
+    `lengths` is None without `pad`. With it, it is like `data` too: for each field, the true length of each item's
+    first axis, or None for a field of scalars.
+    """
+
+    keys: Array
+    data: Any
+    lengths: Any
+
+    def __len__(self) -> int:
+        return len(self.keys)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -117,7 +137,7 @@ class MapClearResult:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorSpec:
-    """An input or an output of a model. None in `shape` is any length, and for the whole of it any shape."""
+    """A model's input or output, or a field of a map. None in `shape` is any length; as the whole, any shape."""
 
     dtype: DType
     shape: tuple[int | None, ...] | None
@@ -151,3 +171,11 @@ class Stats:
 def from_fields(kind: Any, message: Any, **others: object) -> Any:
     """A result whose fields, but for `others`, are those of `message`."""
     return kind(**others, **{name: getattr(message, name) for name in kind.__dataclass_fields__.keys() - others.keys()})
+
+
+def specs_of(tensors: Any) -> dict[str, TensorSpec]:
+    return {each.name: TensorSpec(dtype=dtype_from_wire(each.dtype), shape=each.shape) for each in tensors}
+
+
+def map_stats(message: Any) -> MapStats:
+    return from_fields(MapStats, message, fields=specs_of(message.fields))  # type: ignore[no-any-return]

@@ -19,7 +19,7 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol.arguments import byte_count, integer, text
 from tensorsession._protocol.credentials import Tls
 from tensorsession._protocol.dtypes import Array
-from tensorsession._results import MapClearResult, MapStats, Stats, from_fields
+from tensorsession._results import MapClearResult, Stats, from_fields, map_stats
 from tensorsession._run import run
 from tensorsession._tensor_arrays import TensorArray
 from tensorsession._transport.dialer import Transport
@@ -147,7 +147,7 @@ def stats(self: Attached) -> Op[Stats]:
     return from_fields(  # type: ignore[no-any-return]
         Stats,
         reply,
-        maps=tuple(from_fields(MapStats, described) for described in reply.maps),
+        maps=tuple(map(map_stats, reply.maps)),
         missing_shards=tuple(reply.missing_shards),
         session_held_bytes=reply.session.held_bytes,
         handles=reply.session.handles,
@@ -194,6 +194,7 @@ class Session(SessionBase):
         ordered: bool | None = None,
         durable: bool | None = None,
         partitioned: bool | None = None,
+        python_types: bool = False,
     ) -> StagingMap:
         """The map of this name, which all sessions share and which outlives them; with no name, this session's own.
 
@@ -201,8 +202,10 @@ class Session(SessionBase):
         is unset until some client states it, and to state another is an error. A `durable` map has each change on
         disk before the call returns; it needs a `shared_name`, and a server with `--state-dir`. In a cluster, a
         `partitioned` map is spread by key over all shards, and its limits and its order hold on each shard alone.
+
+        `python_types` is for this reader alone: it gets numbers, text and lists as they were put, and not as arrays.
         """
-        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned
+        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, python_types
         return Execution(self._pending).block(_maps.open_map(StagingMap, self._client, *settings))
 
     def load_model(

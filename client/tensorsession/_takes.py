@@ -7,10 +7,9 @@ import os
 import secrets
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-from tensorsession import _items
 from tensorsession._client import Client
 from tensorsession._protocol import messages as m
 from tensorsession._routing import takes
@@ -64,12 +63,13 @@ class _Lent(ABC):
 
 
 class Take(_Lent):
-    def __init__(self, client: Client, request: m.MapTake, taking: Op[m.Taken]) -> None:
+    def __init__(self, client: Client, request: m.MapTake, taking: Op[m.Taken], read: Callable[[m.Taken], Any]) -> None:
         super().__init__(client)
-        self.items: list[tuple[int, Any]] = []
+        self.items: Any = []
         self.committed = 0  # how many its end is to commit
         self._request = request
         self._taking = taking
+        self._read = read
         self._name = ""
         self._ending = False
 
@@ -77,11 +77,11 @@ class Take(_Lent):
     def _unfinished(self) -> bool:
         return bool(self._name)
 
-    def begin(self) -> Op[list[tuple[int, Any]]]:
+    def begin(self) -> Op[Any]:
         self._request.take_id, self._request.client = secrets.token_hex(8), self._client.endpoint.group
         response = yield from self._taking
-        self._name, self.items = response.take_id, _items.pairs_from(response)
-        self._count = len(self.items)
+        self._name, self._count = response.take_id, response.count
+        self.items = self._read(response)
         return self.items
 
     def commit(self) -> Op[None]:
@@ -110,6 +110,28 @@ class Take(_Lent):
             if self.committed and not again:
                 raise
         self._name = ""
+
+
+@contextlib.contextmanager
+def lent(make: Callable[[], Take]) -> Iterator[Any]:
+    take = make()
+    pending = take._client.pending
+    try:
+        yield Execution(pending).block(take.begin())
+        Execution(pending).block(take.commit())
+    finally:
+        take.finish()
+
+
+@contextlib.asynccontextmanager
+async def lent_on_loop(make: Callable[[], Take]) -> AsyncIterator[Any]:
+    take = make()
+    pending = take._client.pending
+    try:
+        yield await Execution(pending).run(take.begin())
+        await Execution(pending).run(take.commit())
+    finally:
+        await take.finish_on_loop()
 
 
 class Prefetcher(_Lent):

@@ -59,9 +59,10 @@ class Session(_session.SessionBase):
         ordered: bool | None = None,
         durable: bool | None = None,
         partitioned: bool | None = None,
+        python_types: bool = False,
     ) -> StagingMap:
         """As `tensorsession.Session.staging_map`."""
-        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned
+        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, python_types
         return await Execution(self._pending).run(_maps.open_map(StagingMap, self._client, *settings))
 
     async def load_model(

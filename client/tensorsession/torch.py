@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tensorsession._maps import StagingMap
-from tensorsession._protocol.arguments import duration
-from tensorsession._protocol.dtypes import BFLOAT16
+from tensorsession._protocol.arguments import INT32_MAX, duration, integer
+from tensorsession._protocol.arrays import as_torch
+from tensorsession._protocol.nests import field_names, is_record, new_record
 from tensorsession._tensor import Tensor
 from tensorsession.errors import InvalidArgument, OutOfRange
 
@@ -25,26 +27,18 @@ __all__ = ["StagingMapDataset", "to_torch"]
 
 
 def to_torch(value: Any) -> Any:
-    """A result as a `torch.Tensor` that shares its memory; or a dict, tuple or list with each array in it so.
+    """A result as a `torch.Tensor` that shares its memory; or any item with each array in it so.
 
     PyTorch has no strings, so those become `bytes`, or lists of them. What is no array, such as a key, stays.
     """
-    if isinstance(value, Mapping):
-        return {name: to_torch(each) for name, each in value.items()}
+    if isinstance(value, Mapping) and not hasattr(value, "batch_dims"):  # a TensorDict has tensors already
+        converted = {name: to_torch(each) for name, each in value.items()}
+        return OrderedDict(converted) if isinstance(value, OrderedDict) else converted
+    if is_record(value):
+        return new_record(type(value), {name: to_torch(getattr(value, name)) for name in field_names(type(value))})
     if isinstance(value, tuple | list):
-        converted = [to_torch(each) for each in value]
-        return tuple(converted) if isinstance(value, tuple) else converted
-    if not isinstance(value, np.ndarray | np.generic | Tensor):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind in "OSUT":
-        return array.tolist()
-    flags = array.flags
-    if not (flags.writeable and flags.aligned and array.dtype.isnative) or any(step < 0 for step in array.strides):
-        array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+        return (tuple if isinstance(value, tuple) else list)(map(to_torch, value))
+    return as_torch(np.asarray(value)) if isinstance(value, np.ndarray | np.generic | Tensor) else value
 
 
 class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -53,12 +47,28 @@ class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     Each item goes to one `DataLoader` worker, which has a connection of its own.
 
     with_keys: yields (key, item) pairs.
-    timeout: bounds the wait for each item.
+    timeout: bounds the wait for each item, or batch.
+    batch_size: yields whole batches, as `pop_batch` stacks them, for a `DataLoader` with `batch_size=None`.
+    min_count, linger, pad: as for `pop_batch`. With `pad`, a batch is (data, lengths).
     """
 
-    def __init__(self, staging_map: StagingMap, *, with_keys: bool = False, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        staging_map: StagingMap,
+        *,
+        with_keys: bool = False,
+        timeout: float | None = None,
+        batch_size: int | None = None,
+        min_count: int | None = None,
+        linger: float | None = None,
+        pad: object = None,
+    ) -> None:
         if not isinstance(staging_map, StagingMap):
             raise InvalidArgument(f"a dataset needs a map from ts.connect(...).staging_map(...), not {staging_map!r}")
+        self._batching: dict[str, Any] = {"min_count": min_count, "linger": linger, "pad": pad}
+        if batch_size is None and any(each is not None for each in self._batching.values()):
+            raise InvalidArgument("min_count, linger and pad need a batch_size")
+        self._batch_size = None if batch_size is None else integer(batch_size, "batch_size", 1, INT32_MAX)
         self._map = staging_map
         self._with_keys = with_keys
         self._timeout = duration(timeout)
@@ -68,12 +78,17 @@ class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         unpickle, arguments = state["_map"]
-        self.__dict__.update(state, _map=unpickle(*arguments))
+        self.__dict__.update({"_batch_size": None} | state, _map=unpickle(*arguments))
 
     def __iter__(self) -> Iterator[Any]:
         # Pops, and no takes: a DataLoader suspends one worker until another has filled its batch, and what the first
         # had taken would keep the room in a bounded map that the other is waiting for.
         with contextlib.suppress(OutOfRange):
             while True:
-                key, item = self._map.pop(timeout=self._timeout)
-                yield (key, to_torch(item)) if self._with_keys else to_torch(item)
+                key, item = self._map.pop(timeout=self._timeout) if self._batch_size is None else self._pop_batch()
+                yield to_torch((key, item) if self._with_keys else item)
+
+    def _pop_batch(self) -> tuple[Any, Any]:
+        assert self._batch_size is not None
+        batch = self._map.pop_batch(self._batch_size, timeout=self._timeout, **self._batching)
+        return batch.keys, batch.data if self._batching["pad"] is None else (batch.data, batch.lengths)

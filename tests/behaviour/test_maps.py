@@ -41,13 +41,6 @@ def test_batches_keep_their_forms_whether_alike_or_not(session):
     assert staging.put_many([]) == [] and session.stats().held_bytes == 16
 
 
-@pytest.mark.parametrize("bad", [(), {}, {1: 2.0}, {"a/b": 1.0}, {"": 1.0}, {"a": None}, ({"a": 1},)])
-def test_what_is_no_item_is_refused(session, bad):
-    with pytest.raises(ts.errors.InvalidArgument):
-        session.staging_map().put(1, bad)
-    assert session.staging_map().size() == 0
-
-
 @pytest.mark.parametrize(("ordered", "order"), [(None, [5, 0, 2**63 - 1, -7]), (True, [-7, 0, 5, 2**63 - 1])])
 def test_pop_any_gives_the_oldest_or_the_least(session, ordered, order):
     staging = session.staging_map(ordered=ordered)

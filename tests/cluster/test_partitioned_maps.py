@@ -220,3 +220,36 @@ def test_a_futures_callback_may_make_a_blocking_call(session, spread):
         session.submit(spread.peek, key).add_done_callback(lambda _: sizes.put(spread.size()))
         spread.put(key, key)
         assert sizes.get(timeout=30) == key + 1
+
+
+@pytest.mark.parametrize(("count", "width"), [(7, 1), (60, 64), (1000, 64), (30, 5000), (12, 2**17)])
+def test_batches_of_every_size_spread_and_come_together(spread, count, width):
+    assert spread.put_many([(key, np.full(width, key)) for key in range(count)]) == list(range(count))
+    stated = np.arange(-1, -count - 1, -1)
+    assert spread.put_batch(np.repeat(stated[:, None], width, 1), stated).tolist() == stated.tolist()
+    chosen = spread.put_batch(np.zeros((count, width), int)).tolist()
+    assert [each.tolist() for _, each in spread.peek_many(chosen)] == [[0] * width] * count
+    assert sorted(spread.keys()) == sorted({*range(-count, count), *chosen}) and spread.size() == 3 * count
+    assert [key in spread for key in (-1, chosen[-1], -count - 1)] == [True, True, False]
+    with spread.take_batch(count) as first:
+        rest = spread.pop_batch(2 * count)
+    keys, rows = np.concatenate([first.keys, rest.keys]), np.concatenate([first.data, rest.data])
+    assert len(set(keys)) == 3 * count and (rows == np.where(np.isin(keys, chosen), 0, keys)[:, None]).all()
+
+
+def test_a_batch_from_several_shards_is_padded_or_stays(spread):
+    spread.put_many({key: {"tokens": np.ones(key + 1)} for key in range(3)})
+    with pytest.raises(ts.errors.InvalidArgument, match="field 'tokens'"):
+        spread.pop_batch(3)
+    assert spread.stats().fields["tokens"].shape == (None,)
+    batch = spread.pop_batch(3, pad=0, timeout=30)
+    assert batch.data["tokens"].sum(1).tolist() == batch.lengths["tokens"].tolist() == (batch.keys + 1).tolist()
+
+
+def test_a_consumer_lingers_for_every_shard(session, spread, wait_until):
+    spread.put(0, 0)
+    popping = session.submit(spread.pop_batch, 6, linger=3600)
+    wait_until(lambda: spread.stats().waiting_consumers)
+    spread.put_batch(np.arange(1, 8), range(1, 8))
+    assert len(popping.result(30)) == 6
+    assert len(spread.pop_batch(6, linger=0.01)) == 2

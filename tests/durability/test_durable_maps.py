@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tensorsession as ts
+from support.nests import Step, described
 from support.proxy import Proxy
 from support.state_ops import INT32, do, fetch
 from tensorsession import errors
@@ -213,3 +214,22 @@ def test_the_journal_does_not_grow_with_what_has_passed_through(stored, session,
         staging.pop()
     stored.stop()
     assert sum(path.stat().st_size for path in stored.directory.iterdir()) < 2 * 2**20
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_nests_and_chunks_come_back_whole(stored, session, durable):
+    staging = session.staging_map(shared_name="nests", durable=durable, python_types=True)
+    item = {"step": Step(np.arange(2), 0.5), 3: None, "name": "é"}
+    staging.put(-1, item)
+    staging.put_batch({"n": np.arange(600), "text": [str(n) for n in range(600)]}, range(1200, 0, -2))
+    for key in range(1200, 600, -4):
+        staging.pop(key)
+    keys = staging.keys()
+    if not durable:
+        session.snapshot()
+    crash(stored, session)
+
+    assert staging.keys() == keys and described(staging.pop()[1]) == described(item)
+    batch = staging.pop_batch(450)
+    assert batch.data["text"] == [str(n) for n in batch.data["n"]] == [str(600 - key // 2) for key in keys[1:]]
+    assert session.stats().held_bytes == 0

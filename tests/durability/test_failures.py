@@ -100,8 +100,8 @@ def test_a_snapshot_that_a_crash_cut_short_is_ignored(used):
 @pytest.mark.parametrize("name", ["snapshot.db", "journal.db"])
 def test_a_newer_format_is_refused(used, name):
     with contextlib.closing(sqlite3.connect(used / name)) as database:
-        database.execute("PRAGMA user_version = 3")
-    assert f"{name} has format 3, and this server reads up to format 2" in refusal(used)
+        database.execute("PRAGMA user_version = 4")
+    assert f"{name} has format 4, and this server reads up to format 3" in refusal(used)
 
 
 def test_a_second_server_is_refused(stored, session):

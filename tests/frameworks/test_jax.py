@@ -1,5 +1,6 @@
 """In a process of its own, as JAX's threads make a later fork unsafe."""
 
+import collections
 import importlib.util
 import subprocess
 import sys
@@ -17,6 +18,12 @@ def check(target):
     import tensorsession as ts
 
     with ts.connect(target, transport="local") as session:
+        weights, State = jnp.ones((2, 2), "bfloat16"), ts.register_item_type(collections.namedtuple("State", "a b"))
+        tree = {"layers": [(weights, weights[0]), ()], "twins": [weights, weights], "state": State(None, {3: weights})}
+        typed = session.staging_map(python_types=True)
+        got = typed.pop(typed.put(None, tree))[1]
+        assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and (a == b).all(), got, tree))
+
         for dtype in (jnp.bool_, jnp.uint8, jnp.int32, jnp.float16, jnp.bfloat16, jnp.float32, jnp.complex64):
             matrix = jnp.arange(6).reshape(2, 3).astype(dtype)
             for array in (matrix, matrix[1, 1], matrix[:0]):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorsession as ts
+from support.nests import Step
 from support.tools import ROOT
 
 torch = pytest.importorskip("torch", reason="needs the interop extra")
@@ -171,3 +172,46 @@ def test_the_manual_runs(server, capsys):
         exec(block.replace("localhost:8470", server.target), names)
     names["session"].close()
     assert sum(map(int, re.findall(r"Size\(\[(\d+), 4\]\)", capsys.readouterr().out))) == 64
+
+
+def test_a_model_and_its_optimizer_go_on_from_a_map(session):
+    def trained(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.arange(12.0).reshape(4, 3)).square().sum().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    def made():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+        return model, torch.optim.AdamW(model.parameters(), lr=0.1, betas=(0.8, 0.9))
+
+    staging, (model, optimizer), (copy, resumed) = session.staging_map(python_types=True), made(), made()
+    staging.put(0, {"model": trained(model, optimizer), "optimizer": optimizer.state_dict()})
+    state = to_torch(staging.pop()[1])
+    copy.load_state_dict(state["model"])
+    resumed.load_state_dict(state["optimizer"])
+
+    assert resumed.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+    torch.testing.assert_close(trained(copy, resumed), trained(model, optimizer), rtol=0, atol=0)
+
+
+def test_a_tensordict_keeps_its_batch_size(session):
+    tensordict = pytest.importorskip("tensordict", reason="needs the interop extra")
+    data = tensordict.TensorDict({"obs": torch.ones(9, 2, 3), "next": {"reward": torch.zeros(9, 2)}}, [9, 2])
+    staging = session.staging_map()
+    staging.put_batch(data)
+    assert staging.pop()[1]["next"]["reward"].shape == (2,)
+
+    ts.register_item_type(tensordict.TensorDict)
+    assert staging.pop()[1].batch_size == (2,)
+    batch = to_torch(staging.pop_batch(7).data)
+    assert batch.batch_size == batch["next"].batch_size == (7, 2) and (batch == data[2:]).all()
+
+
+def test_a_dataset_yields_padded_batches_of_records(session):
+    staging = session.staging_map(shared_name="ragged")
+    staging.put_many([(None, Step(np.ones(length, np.int32), 0.5)) for length in (1, 3, 2)])
+    staging.close()
+    loader = torch.utils.data.DataLoader(StagingMapDataset(staging, batch_size=2, pad=-1), None, num_workers=1)
+    batches = [(data.obs.tolist(), lengths.obs.tolist()) for data, lengths in loader]
+    assert batches == [([[1, -1, -1], [1, 1, 1]], [1, 3]), ([[1, 1]], [2])]

@@ -90,6 +90,7 @@ def test_ls_shows_names_as_text_and_json_has_numbers(cli, session):
     assert r"red\x1b[31m\nname    1/4     1     0  1 KiB" in text
     assert f"{session.id[-8:]}  int16  (2, 3)  12 bytes" in text and session.id not in text
     stats = listing["maps"][0]["stats"]
+    assert "float32[256]" in text and stats["fields"] == [{"name": "", "dtype": "float32", "shape": [256]}]
     assert [stats[field] for field in ("shared_name", "held_bytes", "capacity", "memory_limit")] == [
         name,
         1024,

@@ -13,6 +13,7 @@ import pytest
 
 import tensorsession as ts
 from support.raw import RawSocket
+from tensorsession._items import item_to_send
 from tensorsession._protocol import frames, memory
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.payloads import slabs
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.skipif(not memory.HAS_FILES, reason="the local socket n
 
 JOBS = m.MapRef("jobs")
 SIZE = memory.FILE_BYTES
-ITEM = m.MapItem(None, 0, m.Fields(("",), [np.zeros(SIZE, np.uint8)]))
+ITEM = item_to_send(None, np.zeros(SIZE, np.uint8))
 
 
 def memory_files(server):

@@ -1,5 +1,7 @@
 """Plain unary calls, as a stranger makes them with the generated stubs."""
 
+import json
+
 import grpc
 import numpy as np
 import pytest
@@ -52,6 +54,8 @@ def test_every_call_works_unary_with_no_graph(raw):
     assert call("MapPut", map=JOBS, item=item(ints(1), key=1)).key == 1
     assert call("MapPutMany", map=JOBS, items=[item(ints(key), key=key) for key in (2, 3, 4, 5)]).keys == [2, 3, 4, 5]
     assert call("MapPeek", map=JOBS, key=3).item.fields[0].tensor == ints(3)
+    assert [each.key for each in call("MapPeekMany", map=JOBS, keys=[4, 2]).items] == [4, 2]
+    assert [call("MapKeys", map=JOBS, limit=2).keys, raw.MapKeys(map=JOBS, among=[5, 9, 1]).keys] == [[1, 2], [5, 1]]
     assert call("MapPop", map=JOBS).item.key == 1
     assert [each.key for each in call("MapPopMany", map=JOBS, count=2).items] == [2, 3]
     call("MapGiveBack", take_id=call("MapTake", map=JOBS | own, count=2).take_id, **own)
@@ -260,3 +264,47 @@ def test_a_run_refused_by_its_checks_leaves_none_of_its_nodes(raw, session_id, s
     assert raw.refused("Run", **run_of("AddV2") | slip).code().name in ("INVALID_ARGUMENT", "NOT_FOUND")
     assert raw.GetStats(session_id=session_id).session.graph_nodes == 0
     assert raw.Run(**run_of("Mul")).outputs[:] == [ints(9, 16)]
+
+
+def test_a_nest_is_named_tensors_and_a_structure(raw, session):
+    staging = session.staging_map(shared_name="jobs", python_types=True)
+    staging.put(1, {"obs": (np.uint8([1]), np.uint8([2])), 7: "x", "next": None})
+    got = raw.MapPop(map=JOBS).item
+    assert [field.name for field in got.fields] == ["obs/0", "obs/1", "7"]
+    nest = {"type": "dict", "keys": ["obs", 7, "next"], "values": [{"type": "tuple", "values": [0, 1]}, 2, None]}
+    assert json.loads(got.structure) == {"nest": nest, "python": ["tensor", "tensor", "str"]}
+
+    got.structure = json.dumps({"nest": {"type": "list", "values": [2, 1, 0]}, "python": ["str", "int", "bytes"]})
+    raw.MapPut(map=JOBS, item=got)
+    assert repr(staging.pop()[1]) == repr([b"x", np.uint8([2]), np.uint8([1])])  # hints that do not fit are ignored
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        "{",
+        '{"nest": 1}',
+        '{"nest": {"type": "set"}}',
+        '{"nest": {"type": "list", "values": [0, 0]}}',
+        '{"nest": {"type": "dict", "values": [0]}}',
+        '{"nest": {"type": "dataclass", "keys": [1], "values": [0]}}',
+        '{"python": ["int", "int"]}',
+        pytest.param('{"nest": ' + '{"type": "list", "values": [' * 65 + "0" + "]}" * 65 + "}", id="deep"),
+        pytest.param('{"nest": ' + '{"type": "list", "values": [' * 100_000, id="very deep"),
+    ],
+)
+def test_a_structure_that_no_reader_could_use_is_refused(raw, structure):
+    failure = raw.refused("MapPut", map=JOBS, item=item(ints(1), structure=structure))
+    assert status_of(failure)[0] == "INVALID_ARGUMENT" and "structure" in failure.details()
+
+
+def test_a_padded_stack_comes_out_and_goes_in(raw):
+    raw.MapPutMany(map=JOBS, items=[item(ints(1)), item(ints(2, 3))])
+    assert status_of(raw.refused("MapPopMany", map=JOBS, count=2, as_stack=True))[1] == "BATCH_MISMATCH"
+    stack = raw.MapPopMany(
+        map=JOBS, count=9, min_count=1, linger={}, as_stack=True, pad=tensor("INT32", int_val=[7])
+    ).stack
+    assert (stack.keys, stack.lengths) == ([0, 1], [1, 2])
+    assert stack.fields[0].tensor == tensor("UINT8", 2, 2, tensor_content=bytes([1, 7, 2, 3]))
+    raw.MapPutMany(map=JOBS, stack=stack)
+    assert raw.MapPop(map=JOBS).item.fields[0].tensor == ints(1)

@@ -165,7 +165,7 @@ def as_value(thing: object, dtype: DType | None = None) -> Value:
         return thing._as_value()  # type: ignore[no-any-return]
     if isinstance(thing, Kept):
         raise InvalidArgument("ts.keep marks a fetch, so it must be outermost; use the value itself in an expression")
-    array = as_array(thing, dtype)
+    array = as_array(thing, dtype, rounds=True)  # as NumPy does in arithmetic
     if array.size > _MAX_CONSTANT_ELEMENTS:
         return hidden_feed(array.copy(), array.dtype)  # a copy, as the caller may change the array
     return Value(Node("Const", (), {"dtype": array.dtype, "value": array}), array.dtype)

@@ -81,7 +81,7 @@ def kind_of(dtype: DType) -> str:
     return "f" if dtype == BFLOAT16 else "i" if dtype.kind == "u" else dtype.kind
 
 
-def cast_within_kind(array: Array, dtype: DType) -> Array:
+def cast_within_kind(array: Array, dtype: DType, *, overflows: bool = False) -> Array:
     """Casts a feed: float64 to float32, or int64 to int32 if every value fits, but never a float to an integer."""
     if array.dtype == dtype:
         return array
@@ -95,5 +95,8 @@ def cast_within_kind(array: Array, dtype: DType) -> Array:
         for extreme in (int(array.min()), int(array.max())):
             if not bounds.min <= extreme <= bounds.max:
                 raise InvalidArgument(f"the value {extreme} does not fit in {dtype.name}")
-    with np.errstate(over="ignore"):
-        return array.astype(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = array.astype(dtype)
+    if kind != "i" and not overflows and np.isinf(cast).any() and (lost := np.isinf(cast) & ~np.isinf(array)).any():
+        raise InvalidArgument(f"the value {array[lost][0]} does not fit in {dtype.name}; use a wider dtype, or clip it")
+    return cast

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec import Meta, Struct, structs
 
 from tensorsession._protocol.dtypes import Array, DType
+from tensorsession.errors import InvalidArgument
 from tensorsession.v1.graph_pb2 import GraphDef
 
 # The ranges that protobuf's types would enforce.
@@ -55,21 +56,31 @@ else:  # msgspec decodes one class of ours for a field, and not a union of them
 class Fields:
     """The tensors of an item, which travel together."""
 
-    __slots__ = ("names", "tensors")
+    __slots__ = ("tensors",)
 
-    def __init__(self, names: tuple[str, ...], tensors: Sequence[Any]) -> None:
-        self.names = names
-        self.tensors: Sequence[Tensor] = tensors
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self.tensors = tensors
 
 
-class Message(Struct, array_like=True, gc=False):
+class Message(Struct, array_like=True, gc=False, omit_defaults=True):
     pass
+
+
+def int64s(packed: bytes) -> Array:
+    """A repeated int64 field that is declared as bytes, so that a batch costs no Python object for each item."""
+    if len(packed) % 8:
+        raise InvalidArgument("a list of 64-bit integers is cut short")
+    return np.frombuffer(packed, np.int64)
 
 
 def tensor_bytes(value: Any) -> int:
     """Of the arrays in a message, or in any nest of them."""
+    if isinstance(value, MapItem) and value.fields is None:
+        return len(value.row)
     if isinstance(value, Message):
         value = structs.astuple(value)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
     elif isinstance(value, Fields | Mapping):
         value = value.tensors if isinstance(value, Fields) else list(value.values())
     elif isinstance(value, bytes | str):
@@ -327,15 +338,20 @@ class MapRef(Struct, array_like=True, gc=False, frozen=True):
 
 
 class MapItem(Message):
+    """Its tensors are in `fields`, or else packed in `row`. `layouts.py` and `rows.py` read the encodings."""
+
     key: Int64 | None
-    form: Int32
-    fields: Fields
+    layout: bytes
+    row_type: bytes
+    row: bytearray
+    fields: Fields | None = None
 
 
 class MapItemStack(Message):
-    keys: Sequence[Int64]
-    form: Int32
+    keys: bytes
+    layout: bytes
     fields: Fields
+    lengths: bytes = b""
 
 
 class OnMap(Message):
@@ -359,8 +375,25 @@ class MapPutMany(OnMap):
     put_back: bool = False
 
 
+def fields_in(request: OnMap) -> list[Fields]:
+    """Those that may have references."""
+    given = [request.item] if isinstance(request, MapPut) else []
+    items = [*request.items, request.stack] if isinstance(request, MapPutMany) else given
+    return [item.fields for item in items if item is not None and item.fields is not None]
+
+
 class Keys(Message):
-    keys: list[int]
+    keys: bytes
+
+
+class MapKeys(OnMap):
+    among: bytes = b""
+    limit: UInt64 = 0
+
+
+class MapPeekMany(OnMap):
+    keys: bytes
+    accept_stack: bool = False
 
 
 class MapPeek(OnMap):
@@ -387,6 +420,9 @@ class MapPopMany(OnMap):
     min_count: UInt32 = 0
     accept_stack: bool = False
     max_reply_bytes: UInt64 = 0
+    linger: Seconds | None = None
+    as_stack: bool = False
+    pad: Tensor | None = None
 
 
 class Items(Message):
@@ -395,7 +431,7 @@ class Items(Message):
 
     @property
     def count(self) -> int:
-        return len(self.items) + (len(self.stack.keys) if self.stack else 0)
+        return len(self.items) + (len(self.stack.keys) // 8 if self.stack else 0)
 
 
 class MapTake(MapPopMany):
@@ -422,6 +458,12 @@ class GetMapStats(OnMap):
     pass
 
 
+class MapField(Message):
+    name: str
+    dtype: int
+    shape: Shape
+
+
 class MapStats(Message):
     container: str
     shared_name: str
@@ -439,6 +481,7 @@ class MapStats(Message):
     waiting_consumers: int
     total_put: int
     total_popped: int
+    fields: list[MapField]
 
 
 class DescribedMap(Message):

@@ -31,6 +31,7 @@ class Route(enum.Enum):
     PUT_MANY = enum.auto()  # ... each key's shard
     CONSUME = enum.auto()  # ... the key's shard, or those that have items
     PEEK = enum.auto()  # ... the key's shard
+    KEYS = enum.auto()  # ... the shards of the keys that it names, or else all
     PARTITIONS = enum.auto()  # ... all of them
     EMPTY = enum.auto()  # ... all of them, whatever settings the call states
     GRAPH_OP = enum.auto()  # ... as for the call that the op is like
@@ -122,6 +123,8 @@ METHODS = (
     Method("MapPut", m.MapPut, m.Key, Route.PUT, changes_state=True, waits=True),
     Method("MapPutMany", m.MapPutMany, m.Keys, Route.PUT_MANY, changes_state=True, waits=True),
     Method("MapPeek", m.MapPeek, m.Peeked, Route.PEEK, waits=True),
+    Method("MapPeekMany", m.MapPeekMany, m.Items, Route.KEYS, waits=True),
+    Method("MapKeys", m.MapKeys, m.Keys, Route.KEYS),
     Method("MapPop", m.MapPop, m.Popped, Route.CONSUME, changes_state=True, waits=True, undo=put_back),
     Method("MapPopMany", m.MapPopMany, m.Items, Route.CONSUME, changes_state=True, waits=True, undo=put_back),
     Method("MapTake", m.MapTake, m.Taken, Route.CONSUME, changes_state=True, waits=True, undo=_give_back, lends=True),

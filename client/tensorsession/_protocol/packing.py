@@ -44,7 +44,7 @@ class Packer:
 
     def _pack(self, value: Any) -> Any:
         if type(value) is m.Fields:
-            return value.names, self._fields(value.tensors)
+            return self._fields(value.tensors)
         return serialized(value) if type(value) is GraphDef else self._tensor(value)
 
     def _tensor(self, tensor: m.Tensor) -> tuple[Any, ...]:
@@ -112,14 +112,10 @@ class Unpacker:
 
     def _unpack(self, kind: Any, packed: Any) -> Any:
         """msgspec reports a TypeError or a ValueError from here as it does any other fault of the message."""
-        if kind is m.Fields:
-            names, tensors = packed
-            if len(names) != len(tensors):
-                raise ValueError("each field needs one name")
-            "".join(names)  # they are text
-            return m.Fields(tuple(names), [*map(self._tensor, tensors)])
         if packed is None:
             return None
+        if kind is m.Fields:
+            return m.Fields([*map(self._tensor, packed)])
         return GraphDef.FromString(packed) if kind is GraphDef else self._tensor(packed)
 
     def _tensor(self, packed: Any) -> m.Tensor:

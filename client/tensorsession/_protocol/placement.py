@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from typing import Any
+
+import numpy as np
+
+from tensorsession._protocol.dtypes import Array
 
 DEFAULT_CONTAINER = "localhost"
 # The reasons with which a shard, having done nothing, says that the map is not as its caller took it to be.
@@ -22,14 +27,14 @@ def shard_of_map(container: str, name: str, count: int) -> int:
 
 def shard_of_key(key: int, count: int) -> int:
     """Each block of `count` keys has one on each shard, turned by a hash so that keys in strides spread too."""
-    return (key + _turn(key // count)) % count
+    return int(key + _turn(key // count)) % count
 
 
 def first_key_of_shard(least: int, shard: int, count: int) -> int:
     """The least key from `least` on that the shard has."""
     block = least // count
     keys = (each * count + (shard - _turn(each)) % count for each in (block, block + 1))
-    return next(key for key in keys if key >= least)
+    return next(int(key) for key in keys if key >= least)
 
 
 def session_prefix(shard: int) -> str:
@@ -42,9 +47,23 @@ def shard_of_session(session_id: str, count: int) -> int | None:
     return int(number) if dot and number.isdecimal() and int(number) < count else None
 
 
-def _turn(block: int) -> int:
+def _turn(block: Any) -> Any:
     """The finalizer of SplitMix64."""
     mixed = block & _64_BITS
     mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
     mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB & _64_BITS
     return mixed ^ mixed >> 31
+
+
+def shards_of_keys(keys: Array, count: int) -> Array:
+    """`shard_of_key` for each."""
+    turns: Any = _turn((keys // count).view(np.uint64))
+    return (keys % count + (turns % count).astype(np.int64)) % count  # type: ignore[no-any-return]
+
+
+def first_keys_of_shard(least: int, shard: int, count: int, wanted: int) -> Array:
+    """`first_key_of_shard`, and those that follow it."""
+    blocks = np.arange(wanted + 1, dtype=np.int64) + least // count
+    turns: Any = _turn(blocks.view(np.uint64))
+    keys = blocks * count + (shard - (turns % count).astype(np.int64)) % count
+    return keys[keys >= least][:wanted]  # type: ignore[no-any-return]

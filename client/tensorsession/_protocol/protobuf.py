@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from msgspec import inspect
@@ -15,8 +16,10 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol import tensors
 from tensorsession._protocol.codec import Admit
 from tensorsession._protocol.dtypes import RESOURCE, Array, dtype_from_wire
+from tensorsession._protocol.layouts import LAYOUTS, layout_of
 from tensorsession._protocol.methods import HELLO, METHODS, Method
 from tensorsession._protocol.payloads import Payloads
+from tensorsession._protocol.stacks import tensors_of
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import stream_pb2, tensor_pb2
@@ -155,18 +158,47 @@ def _write_seconds(name: str, parent: Any, seconds: float) -> None:
     getattr(parent, name).FromNanoseconds(round(seconds * 1e9))
 
 
-def _read_fields(parent: Any, source: Source) -> m.Fields:
-    fields = parent.fields[:]
-    names = tuple([field.name for field in fields])
-    labels = [f"field {quote(name)}" if name else "the item" for name in names]
-    return m.Fields(
-        names, [read_tensor(each.tensor, source, label) for each, label in zip(fields, labels, strict=True)]
-    )
+def _read_fields(proto: Any, source: Source) -> tuple[bytes, m.Fields]:
+    """The layout and the tensors of an item or a stack."""
+    fields = proto.fields[:]
+    layout = layout_of(proto.form, [field.name for field in fields], proto.structure)
+    return layout.encoded, m.Fields([read_tensor(each.tensor, source, _label(each.name)) for each in fields])
 
 
-def _write_fields(parent: Any, fields: m.Fields, payloads: Payloads | None) -> None:
-    for name, tensor in zip(fields.names, fields.tensors, strict=True):
-        write_tensor(tensor, parent.fields.add(name=name).tensor, payloads)
+def _label(name: str) -> str:
+    return f"field {quote(name)}" if name else "the item"
+
+
+def _write_fields(proto: Any, encoded_layout: bytes, given: Sequence[Any], payloads: Payloads | None) -> None:
+    layout = LAYOUTS[encoded_layout]
+    proto.form, proto.structure = layout.form, layout.structure
+    for name, tensor in zip(layout.names, given, strict=True):
+        write_tensor(tensor, proto.fields.add(name=name).tensor, payloads)
+
+
+def _read_item(proto: Any, source: Source) -> m.MapItem:
+    layout, fields = _read_fields(proto, source)
+    return m.MapItem(proto.key if proto.HasField("key") else None, layout, b"", bytearray(), fields)
+
+
+def _write_item(item: m.MapItem, proto: Any, payloads: Payloads | None) -> None:
+    if item.key is not None:
+        proto.key = item.key
+    _write_fields(proto, item.layout, tensors_of(item), payloads)
+
+
+def _read_stack(proto: Any, source: Source) -> m.MapItemStack:
+    return m.MapItemStack(_packed(proto.keys), *_read_fields(proto, source), _packed(proto.lengths))
+
+
+def _write_stack(stack: m.MapItemStack, proto: Any, payloads: Payloads | None) -> None:
+    proto.keys.extend(m.int64s(stack.keys).tolist())
+    proto.lengths.extend(m.int64s(stack.lengths).tolist())
+    _write_fields(proto, stack.layout, stack.fields.tensors, payloads)
+
+
+def _packed(integers: Any) -> bytes:
+    return np.array(integers[:], np.int64).tobytes()
 
 
 _Read: TypeAlias = Callable[[Any, Source], Any]
@@ -201,8 +233,11 @@ def _field(owner: Any, declared: Any, descriptor: Any) -> _Field:
             lambda parent, shape, _: tensors.encode_shape(shape, getattr(parent, name)),
             writes_none=True,
         )
-    if getattr(declared, "cls", None) is m.Fields:
-        return _Field(_read_fields, _write_fields)
+    if isinstance(declared, inspect.BytesType) and descriptor.type == descriptor.TYPE_INT64:
+        return _Field(
+            lambda parent, _: _packed(getattr(parent, name)),
+            lambda parent, packed, _: getattr(parent, name).extend(m.int64s(packed).tolist()),
+        )
     if isinstance(declared, inspect.CollectionType):
         return _repeated(name, declared, message is not None)
     if message is None:
@@ -244,6 +279,8 @@ def _converters(kind: Any, name: str) -> tuple[_Read, _Write]:
     """From a message to a value, and from a value into a message."""
     if kind is m.Tensor:
         return functools.partial(read_tensor, label=name), write_tensor
+    if kind in (m.MapItem, m.MapItemStack):
+        return (_read_item, _write_item) if kind is m.MapItem else (_read_stack, _write_stack)
     if issubclass(kind, msgspec.Struct):
         return functools.partial(read, kind), write
     return lambda proto, _: proto, lambda value, proto, _: proto.CopyFrom(value)  # a graph stays as it is

@@ -99,14 +99,6 @@ def decode_tensor(
     return from_content(dtype, shape, content)
 
 
-def stack_length(keys: Sequence[int], tensors: Sequence[Array]) -> int:
-    """How many items a `MapItemStack` has, from its keys and its decoded fields."""
-    length = len(keys) or (len(tensors[0]) if tensors and tensors[0].ndim else 0)
-    if not (length and tensors) or any(tensor.shape[:1] != (length,) for tensor in tensors):
-        raise InvalidArgument("each field of a stack needs a first axis with one row for each item, and for each key")
-    return length
-
-
 def decode_shape(proto: pb.TensorShapeProto) -> tuple[int, ...]:
     dims = proto.dim
     if len(dims) > MAX_RANK:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from tensorsession._protocol import messages as m
-from tensorsession._protocol.placement import shard_of_key
-from tensorsession._protocol.tensors import stack_length
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.placement import shard_of_key, shards_of_keys
+from tensorsession._protocol.stacks import Stack, merged_fields
 
 # The same on each shard, or that of the first.
 _NOT_ADDED = {m.MapStats: ("capacity", "memory_limit"), m.Listing: ("epoch",)}
@@ -21,12 +24,14 @@ def add_up(total: m.Message, parts: Iterable[m.Message]) -> None:
             mine, theirs = getattr(total, name), getattr(part, name)
             if mine is None or theirs is None or name in _NOT_ADDED.get(type(total), ()):
                 setattr(total, name, theirs if mine is None else mine)
+            elif isinstance(total, m.MapStats) and name == "fields":
+                total.fields = merged_fields(mine + theirs)
             elif isinstance(mine, m.Message):
                 add_up(mine, [theirs])
             elif type(mine) is int:
                 setattr(total, name, min(mine + theirs, 2**63 - 1))
             else:
-                setattr(total, name, mine + theirs if isinstance(mine, list) else mine or theirs)
+                setattr(total, name, mine + theirs if isinstance(mine, list | bytes) else mine or theirs)
 
 
 class Share(NamedTuple):
@@ -47,12 +52,16 @@ def split_batch(request: m.MapPutMany, count: int, spare: int) -> dict[int, Shar
         share.positions.append(position)
     if (stack := request.stack) is None:
         return shares
-    keys, rows_by_shard = stack.keys, defaultdict[int, list[int]](list)
-    tensors: Any = stack.fields.tensors
-    for row in range(stack_length(keys, tensors)):
-        rows_by_shard[shard_of_key(keys[row], count) if keys else spare].append(row)
-    for shard, rows in rows_by_shard.items():
-        fields = m.Fields(stack.fields.names, [tensor[rows] for tensor in tensors])
-        shares[shard].request.stack = m.MapItemStack([keys[row] for row in rows] if keys else (), stack.form, fields)
-        shares[shard].positions.extend([len(request.items) + row for row in rows])
+    whole = Stack.of(stack)
+    for shard, rows in (
+        by_shard(whole.keys, count).items() if stack.keys else [(spare, np.arange(len(whole.columns[0])))]
+    ):
+        shares[shard].request.stack = whole.select(rows).message()
+        shares[shard].positions.extend((len(request.items) + rows).tolist())
     return shares
+
+
+def by_shard(keys: Array, count: int) -> dict[int, Array]:
+    """The positions of each shard's keys."""
+    shards = shards_of_keys(keys, count)
+    return {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}

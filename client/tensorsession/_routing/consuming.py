@@ -10,11 +10,14 @@ import contextlib
 import random
 from typing import Any
 
+from msgspec.structs import replace
+
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.methods import put_back
+from tensorsession._protocol.stacks import join, stacks_of
 from tensorsession._protocol.text import quote
 from tensorsession._routing import takes
-from tensorsession._routing.partitions import Partitions, ShardDown, routed
+from tensorsession._routing.partitions import Deadline, Partitions, ShardDown, routed
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Op, Together
 from tensorsession.errors import DeadlineExceeded, Error, OutOfRange, ResourceExhausted, Unavailable
@@ -32,6 +35,7 @@ class Consumer:
         batch = isinstance(request, m.MapPopMany)
         self._most: int = request.count if batch else 1
         self._least: int = (request.min_count if batch else 0) or self._most
+        self._linger: float = (request.linger if batch else 0) or 0
         self._label = f"map {quote(partitions.ref.shared_name)}"
         # Why each shard that has stayed down for all of the reconnect_timeout could not be reached.
         self._lost: dict[int, Error] = {}
@@ -39,23 +43,38 @@ class Consumer:
     def consume(self) -> Op[Any]:
         shard, late = self._partitions.next_up("pop"), False
         while True:
-            if shard is not None and (response := (yield from self._claim(shard, self._request))):
+            request = replace(self._request, min_count=0) if self._linger else self._request
+            if shard is not None and (response := (yield from self._claim(shard, request))):
                 return response
             states = yield from self._survey()
+            if self._linger:
+                states = yield from self._lingered(states)
             sizes = {shard: state.size for shard, state in states.items() if state.size}
             closed = len(states) == self._shards.count and all(state.phase in _CLOSED for state in states.values())
             least = 1 if closed else self._least
             if sum(sizes.values()) < least:
                 self._refuse_if_unsatisfiable(states, closed)
-                shard = yield from self._watch(states, least - sum(sizes.values()))
+                shard = yield from self._watch(states, least - sum(sizes.values()), self._partitions)
                 continue
             if late:  # others get there first each time
                 raise self._timed_out()
             late = self._partitions.deadline.left() == 0
-            enough = [shard for shard, size in sizes.items() if size >= self._least]
+            enough = [shard for shard, size in sizes.items() if size >= (self._most if self._linger else self._least)]
             shard = random.choice(enough) if enough else None
             if not enough and (response := (yield from self._gather(sizes, least))):
                 return response
+
+    def _lingered(self, states: dict[int, m.PartitionState]) -> Op[dict[int, m.PartitionState]]:
+        """Once there are enough, waits a moment for more."""
+        left = self._partitions.deadline.left()
+        moment = Deadline(self._linger if left is None else min(left, self._linger))
+        briefly = Partitions(self._shards, self._partitions.ref, moment)
+        while self._least <= (size := sum(state.size for state in states.values())) < self._most:
+            if not moment.left() or any(state.phase for state in states.values()):
+                break
+            yield from self._watch(states, self._most - size, briefly)
+            states = yield from self._survey()
+        return states
 
     def _claim(self, shard: int, request: Any) -> Op[Any]:
         """A partition answers at once."""
@@ -72,15 +91,13 @@ class Consumer:
         looks = {shard: self._partitions.send(shard, m.MapWatch(self._partitions.ref), waits=False) for shard in up}
         return self._states((yield Together(looks)))
 
-    def _watch(self, states: dict[int, m.PartitionState], lacking: int) -> Op[int | None]:
+    def _watch(self, states: dict[int, m.PartitionState], lacking: int, partitions: Partitions) -> Op[int | None]:
         """Returns after a change, with a shard that has enough alone, if one has."""
         growth = -(-lacking // self._shards.count)  # if the sum grows by `lacking`, some shard grows by this
         watches = {}
         for shard in range(self._shards.count):
             state = states.get(shard) or m.PartitionState()
-            watches[shard] = self._partitions.send(
-                shard, m.MapWatch(self._partitions.ref, state.size + growth, state.phase)
-            )
+            watches[shard] = partitions.send(shard, m.MapWatch(self._partitions.ref, state.size + growth, state.phase))
         outcomes = yield Together(watches, first_only=True)
         self._lost.update({shard: error for shard, error in outcomes.items() if isinstance(error, Unavailable)})
         return next((shard for shard, state in self._states(outcomes).items() if state.size >= self._least), None)
@@ -118,10 +135,11 @@ class Consumer:
     def _gather(self, sizes: dict[int, int], least: int) -> Op[m.Items | None]:
         """Takes from several shards, and gives it all back if others were quicker and that is too few."""
         request, count, size = self._request, 0, 0
+        as_stack = isinstance(request, m.MapPopMany) and request.as_stack
         taken: list[m.Taken] = []
         for shard in sorted(sizes, key=sizes.__getitem__, reverse=True):
             if count < self._most:
-                part = m.MapTake(request.map, self._most - count, 1)
+                part = m.MapTake(request.map, self._most - count, 1, as_stack)
                 part.max_reply_bytes = request.max_reply_bytes and max(1, request.max_reply_bytes - size)
                 part.give_back_after = request.give_back_after if isinstance(request, m.MapTake) else None
                 if response := (yield from self._claim(shard, part)):
@@ -131,13 +149,25 @@ class Consumer:
         if count < least:
             yield from takes.give_back(self._shards, name)
             return None
+        try:
+            whole = self._joined(taken)
+        except Error:
+            yield from takes.give_back(self._shards, name)
+            raise
         if isinstance(request, m.MapTake):
-            return m.Taken([item for response in taken for item in response.items], None, name)
-        items = []
+            return m.Taken(whole.items, whole.stack, name)
+        committed = []
         for response, lent in zip(taken, takes.parts_of(name), strict=True):
             commit = Call(self._shards.endpoint(lent.shard), m.MapCommit(lent.take_id))
             commit.undone_by = put_back(routed(request, MAP_ROUTE_PARTITION), response)
             with contextlib.suppress(Error):  # a short batch, and not the loss of what is committed already
                 yield commit
-                items += response.items
-        return m.Items(items) if items else None
+                committed.append(response)
+        return whole if len(committed) == len(taken) else self._joined(committed) if committed else None
+
+    def _joined(self, responses: list[m.Taken]) -> m.Items:
+        if isinstance(self._request, m.MapPopMany) and self._request.as_stack:
+            stacks = [stack for response in responses for stack in stacks_of(response)]
+            pad: Any = self._request.pad
+            return m.Items([], join(stacks, pad).message())
+        return m.Items([item for response in responses for item in response.items])

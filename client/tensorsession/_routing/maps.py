@@ -94,6 +94,8 @@ def _spread(partitions: Partitions, request: Any) -> Op[Any]:
         return partitions.to_any(request) if request.item.key is None else partitions.to_key(request.item.key, request)
     if route is Route.PUT_MANY:
         return partitions.put_many(request)
+    if route is Route.KEYS:
+        return partitions.keys(request) if isinstance(request, m.MapKeys) else partitions.peek_many(request)
     if route is Route.PEEK or (isinstance(request, m.MapPop | m.MapOp) and request.key is not None):
         return partitions.to_key(request.key or 0, request)
     if route is Route.CONSUME or (route is Route.GRAPH_OP and request.action == "UnstageNoKey"):

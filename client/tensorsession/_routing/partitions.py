@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 from msgspec.structs import replace
 
 from tensorsession._protocol import messages as m
+from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.placement import NO_PARTITION, shard_of_key, shard_of_map
 from tensorsession._routing import takes
-from tensorsession._routing.batches import add_up, split_batch
+from tensorsession._routing.batches import add_up, by_shard, split_batch
 from tensorsession._routing.shards import Shards, all_answered, answered
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Op, Together
@@ -124,7 +127,7 @@ class Partitions:
         keys: dict[int, int] = {}
         for shard, outcome in outcomes.items():
             if not isinstance(outcome, Error):
-                keys.update(zip(shares[shard].positions, outcome.keys, strict=True))
+                keys.update(zip(shares[shard].positions, m.int64s(outcome.keys).tolist(), strict=True))
         for error in outcomes.values():
             if isinstance(error, Error):
                 if not keys or error.reason == NO_PARTITION:  # then what was put has gone with the map
@@ -133,4 +136,24 @@ class Partitions:
                 raise type(error)(
                     f"{error.message}; {len(keys)} of the {total} items went to other shards", error.reason
                 )
-        return m.Keys([keys[position] for position in range(len(keys))])
+        return m.Keys(np.array([*map(keys.get, range(len(keys)))], np.int64).tobytes())
+
+    def keys(self, request: m.MapKeys) -> Op[m.Keys]:
+        if not request.among:
+            keys = m.int64s((yield from self.to_all(request)).keys)
+        else:
+            among = m.int64s(request.among)
+            answers = yield from self._to_each(among, lambda own: m.MapKeys(request.map, own))
+            keys = among[np.isin(among, m.int64s(b"".join([answer.keys for answer in answers])))]
+        return m.Keys(keys[: request.limit or None].tobytes())
+
+    def peek_many(self, request: m.MapPeekMany) -> Op[m.Items]:
+        keys = m.int64s(request.keys)
+        answers = yield from self._to_each(keys, lambda own: m.MapPeekMany(request.map, own))
+        items = {item.key: item for answer in answers for item in answer.items}
+        return m.Items([items[key] for key in keys.tolist()])
+
+    def _to_each(self, keys: Array, request_for: Callable[[bytes], m.OnMap]) -> Op[list[Any]]:
+        shares = by_shard(keys, self.shards.count)
+        calls = {shard: self.send(shard, request_for(keys[rows].tobytes())) for shard, rows in shares.items()}
+        return all_answered((yield Together(calls)))

@@ -184,6 +184,16 @@ class SessionServiceStub(object):
                 request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekRequest.SerializeToString,
                 response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekResponse.FromString,
                 _registered_method=True)
+        self.MapPeekMany = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapPeekMany',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekManyRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekManyResponse.FromString,
+                _registered_method=True)
+        self.MapKeys = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapKeys',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapKeysRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapKeysResponse.FromString,
+                _registered_method=True)
         self.MapPop = channel.unary_unary(
                 '/tensorsession.v1.SessionService/MapPop',
                 request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPopRequest.SerializeToString,
@@ -446,6 +456,21 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MapPeekMany(self, request, context):
+        """Reads several items, waiting until all of them are there. OUT_OF_RANGE: the map is closed and lacks one. Safe to
+        retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapKeys(self, request, context):
+        """Lists the keys of the items that a pop could have now. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def MapPop(self, request, context):
         """Removes an item, waiting for one. OUT_OF_RANGE: the map is closed and has none to give.
         """
@@ -660,6 +685,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.MapPeek,
                     request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekRequest.FromString,
                     response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekResponse.SerializeToString,
+            ),
+            'MapPeekMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapPeekMany,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekManyRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapPeekManyResponse.SerializeToString,
+            ),
+            'MapKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapKeys,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapKeysRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapKeysResponse.SerializeToString,
             ),
             'MapPop': grpc.unary_unary_rpc_method_handler(
                     servicer.MapPop,
@@ -1473,6 +1508,60 @@ class SessionService(object):
             '/tensorsession.v1.SessionService/MapPeek',
             tensorsession_dot_v1_dot_staging__map__pb2.MapPeekRequest.SerializeToString,
             tensorsession_dot_v1_dot_staging__map__pb2.MapPeekResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapPeekMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapPeekMany',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPeekManyRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapPeekManyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapKeys',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapKeysRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapKeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

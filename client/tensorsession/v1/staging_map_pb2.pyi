@@ -59,27 +59,43 @@ class MapRef(_message.Message):
     def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ..., partitioned: bool = ..., route: _Optional[_Union[MapRoute, str]] = ..., forwarded: bool = ...) -> None: ...
 
 class MapItem(_message.Message):
-    __slots__ = ("key", "fields", "form")
+    __slots__ = ("key", "fields", "form", "structure")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
+    STRUCTURE_FIELD_NUMBER: _ClassVar[int]
     key: int
     fields: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
     form: ItemForm
-    def __init__(self, key: _Optional[int] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ...) -> None: ...
+    structure: str
+    def __init__(self, key: _Optional[int] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ..., structure: _Optional[str] = ...) -> None: ...
 
 class MapItemStack(_message.Message):
-    __slots__ = ("keys", "fields", "form")
+    __slots__ = ("keys", "fields", "form", "structure", "lengths")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
+    STRUCTURE_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[int]
     fields: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
     form: ItemForm
-    def __init__(self, keys: _Optional[_Iterable[int]] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ...) -> None: ...
+    structure: str
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, keys: _Optional[_Iterable[int]] = ..., fields: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., form: _Optional[_Union[ItemForm, str]] = ..., structure: _Optional[str] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class MapField(_message.Message):
+    __slots__ = ("name", "dtype", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: _tensor_pb2.DataType
+    shape: _tensor_pb2.TensorShapeProto
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ...) -> None: ...
 
 class MapStats(_message.Message):
-    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped", "durable", "partitioned")
+    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped", "durable", "partitioned", "fields")
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +112,7 @@ class MapStats(_message.Message):
     TOTAL_POPPED_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     PARTITIONED_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
     container: str
     shared_name: str
     capacity: int
@@ -112,7 +129,8 @@ class MapStats(_message.Message):
     total_popped: int
     durable: bool
     partitioned: bool
-    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ..., partitioned: bool = ...) -> None: ...
+    fields: _containers.RepeatedCompositeFieldContainer[MapField]
+    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ..., partitioned: bool = ..., fields: _Optional[_Iterable[_Union[MapField, _Mapping]]] = ...) -> None: ...
 
 class MapPutRequest(_message.Message):
     __slots__ = ("map", "item", "all_fields", "replace", "timeout", "call_id")
@@ -186,6 +204,46 @@ class MapPeekResponse(_message.Message):
     epoch: int
     def __init__(self, item: _Optional[_Union[MapItem, _Mapping]] = ..., version: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
+class MapPeekManyRequest(_message.Message):
+    __slots__ = ("map", "keys", "accept_stack", "timeout")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_STACK_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    accept_stack: bool
+    timeout: _duration_pb2.Duration
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., accept_stack: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+
+class MapPeekManyResponse(_message.Message):
+    __slots__ = ("items", "stack", "epoch")
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[MapItem]
+    stack: MapItemStack
+    epoch: int
+    def __init__(self, items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MapKeysRequest(_message.Message):
+    __slots__ = ("map", "among", "limit")
+    MAP_FIELD_NUMBER: _ClassVar[int]
+    AMONG_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    map: MapRef
+    among: _containers.RepeatedScalarFieldContainer[int]
+    limit: int
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., among: _Optional[_Iterable[int]] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class MapKeysResponse(_message.Message):
+    __slots__ = ("keys", "epoch")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    epoch: int
+    def __init__(self, keys: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
 class MapPopRequest(_message.Message):
     __slots__ = ("map", "key", "max_reply_bytes", "timeout", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
@@ -209,11 +267,14 @@ class MapPopResponse(_message.Message):
     def __init__(self, item: _Optional[_Union[MapItem, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapPopManyRequest(_message.Message):
-    __slots__ = ("map", "count", "min_count", "accept_stack", "max_reply_bytes", "timeout", "call_id")
+    __slots__ = ("map", "count", "min_count", "accept_stack", "linger", "as_stack", "pad", "max_reply_bytes", "timeout", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
     ACCEPT_STACK_FIELD_NUMBER: _ClassVar[int]
+    LINGER_FIELD_NUMBER: _ClassVar[int]
+    AS_STACK_FIELD_NUMBER: _ClassVar[int]
+    PAD_FIELD_NUMBER: _ClassVar[int]
     MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
@@ -221,10 +282,13 @@ class MapPopManyRequest(_message.Message):
     count: int
     min_count: int
     accept_stack: bool
+    linger: _duration_pb2.Duration
+    as_stack: bool
+    pad: _tensor_pb2.TensorProto
     max_reply_bytes: int
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., linger: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., as_stack: bool = ..., pad: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapPopManyResponse(_message.Message):
     __slots__ = ("items", "stack", "epoch")
@@ -237,7 +301,7 @@ class MapPopManyResponse(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapTakeRequest(_message.Message):
-    __slots__ = ("map", "count", "min_count", "accept_stack", "give_back_after", "take_id", "client", "stream_lease", "max_reply_bytes", "timeout", "call_id")
+    __slots__ = ("map", "count", "min_count", "accept_stack", "give_back_after", "take_id", "client", "stream_lease", "linger", "as_stack", "pad", "max_reply_bytes", "timeout", "call_id")
     MAP_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     MIN_COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +310,9 @@ class MapTakeRequest(_message.Message):
     TAKE_ID_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     STREAM_LEASE_FIELD_NUMBER: _ClassVar[int]
+    LINGER_FIELD_NUMBER: _ClassVar[int]
+    AS_STACK_FIELD_NUMBER: _ClassVar[int]
+    PAD_FIELD_NUMBER: _ClassVar[int]
     MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
@@ -257,10 +324,13 @@ class MapTakeRequest(_message.Message):
     take_id: str
     client: str
     stream_lease: _duration_pb2.Duration
+    linger: _duration_pb2.Duration
+    as_stack: bool
+    pad: _tensor_pb2.TensorProto
     max_reply_bytes: int
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., give_back_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., take_id: _Optional[str] = ..., client: _Optional[str] = ..., stream_lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., count: _Optional[int] = ..., min_count: _Optional[int] = ..., accept_stack: bool = ..., give_back_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., take_id: _Optional[str] = ..., client: _Optional[str] = ..., stream_lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., linger: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., as_stack: bool = ..., pad: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., max_reply_bytes: _Optional[int] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapTakeResponse(_message.Message):
     __slots__ = ("items", "stack", "take_id", "epoch")

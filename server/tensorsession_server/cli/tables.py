@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorsession._protocol import messages as m
+from tensorsession._protocol.dtypes import FROM_WIRE, dtype_name
 from tensorsession._protocol.text import format_bytes
 from tensorsession_server.monitoring import readings
 from tensorsession_server.monitoring.readings import Sample, format_age
+
+_FIELDS_SHOWN = 8
 
 
 class _Table(NamedTuple):
@@ -48,6 +51,8 @@ def shard_lines(shards: Sequence[dict[str, Any]]) -> list[str]:
 
 def as_json(value: Any) -> Any:
     """Unlike protobuf's JSON, it has every field, null for one that is absent, and numbers as numbers."""
+    if isinstance(value, m.MapField):
+        return {"name": value.name, "dtype": dtype_name(FROM_WIRE[value.dtype]), "shape": as_json(value.shape)}
     if isinstance(value, m.Message):
         return {name: as_json(getattr(value, name)) for name in value.__struct_fields__}
     return [as_json(each) for each in value] if isinstance(value, list | tuple) else value
@@ -83,9 +88,19 @@ def _maps(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Table:
             flow = ("-", "-") if rates is None else [*map(readings.format_rate, rates)]
         items = f"{readings.depth(listed)}/{stats.capacity}" if stats.capacity else readings.depth(listed)
         size, age = format_bytes(stats.held_bytes), format_age(listed.age_seconds)
-        rows.append((readings.map_name(listed), items, *flow, size, age, ", ".join(readings.map_states(listed))))
+        rows.append(
+            (readings.map_name(listed), items, *flow, size, age, ", ".join(readings.map_states(listed)), _fields(stats))
+        )
     flow_headings = ("#PUTS", "#POPS") if samples is None else ("#PUTS/S", "#POPS/S")
-    return _Table(("MAP", "#ITEMS", *flow_headings, "#SIZE", "#AGE", "STATE"), rows, listing.map_count)
+    return _Table(("MAP", "#ITEMS", *flow_headings, "#SIZE", "#AGE", "STATE", "FIELDS"), rows, listing.map_count)
+
+
+def _fields(stats: m.MapStats) -> str:
+    def described(field: m.MapField) -> str:
+        shape = "..." if field.shape is None else ",".join("?" if size is None else str(size) for size in field.shape)
+        return f"{readings.printable(field.name)} {dtype_name(FROM_WIRE[field.dtype])}[{shape}]".strip()
+
+    return ", ".join([*map(described, stats.fields[:_FIELDS_SHOWN]), *["..."] * (len(stats.fields) > _FIELDS_SHOWN)])
 
 
 def _waits(listing: m.Listing) -> _Table:

@@ -191,7 +191,7 @@ def _as_item(tensors: dict[str, Array]) -> object:
 
 
 def _as_tensors(item: object) -> dict[str, Array]:
-    from tensorsession._protocol.layouts import flatten
+    from tensorsession._protocol.nests import flatten
 
-    _, names, values = flatten(item)
-    return {name or f"arr_{number}": values[number] for number, name in enumerate(names)}
+    layout, values = flatten(item, lambda _: None)
+    return {name or f"arr_{number}": values[number] for number, name in enumerate(layout.names)}

@@ -38,7 +38,7 @@ class _TakenElsewhere:
         self.ended_by_call = False  # which then tells the other shards itself, and waits for them
         self._abandon = abandon
 
-    def commit(self, items: Sequence[Any]) -> None:
+    def commit(self, items: Sequence[Any], count: int | None = None) -> None:
         pass
 
     def give_back(self, items: Sequence[Any]) -> None:
@@ -89,8 +89,10 @@ class Forwarder:
         lender = takes_of(call) if taking else None
         if taking and lender is not None:
             lender.give_back(taking.name)  # to an attempt that was cut off
-        for fields in _items_of(request):  # the other shard does not know this session's handles
-            fields.tensors = [call.input(tensor, "the item") for tensor in fields.tensors]
+        for fields in m.fields_in(request):  # the other shard does not know this session's handles
+            fields.tensors = [
+                call.input(each, "the item") if type(each) is m.Reference else each for each in fields.tensors
+            ]
 
         def on_partly_done() -> None:
             call.atomic = route is Route.CONSUME  # a consumer only watches in parallel
@@ -100,7 +102,7 @@ class Forwarder:
         if taking and lender is not None:
             name, response.take_id = response.take_id, taking.name
             taken = _TakenElsewhere(name, lambda: peers.give_back_later(name))
-            lender.add(taking.name, taken, range(response.count), taking.peer, request.give_back_after)  # type: ignore[attr-defined]
+            lender.add(taking.name, taken, (), response.count, taking.peer, request.give_back_after)  # type: ignore[attr-defined]
             if call.session is not None and call.session.closed:  # just as the items came
                 lender.give_back_all()
         return response
@@ -146,7 +148,7 @@ async def _to_session(peers: Peers, home: int, call: Call) -> Any:
         response = _noted(call, await peers.call(home, request, session_id, call.timeout))
     if taking is not None and taking.peer is not None:
         taken = _TakenElsewhere(taking.name, lambda: peers.tell(home, m.MapGiveBack(taking.name), session_id))
-        tenant.takes.add(f"{session_id}/{taking.name}", taken, (), taking.peer, request.give_back_after)
+        tenant.takes.add(f"{session_id}/{taking.name}", taken, (), 0, taking.peer, request.give_back_after)
     return response
 
 
@@ -170,15 +172,11 @@ def _passing_on(call: Call, request: Any) -> Iterator[None]:
         account.refund(size)
 
 
-def _items_of(request: m.OnMap) -> list[m.Fields]:
-    if isinstance(request, m.MapPutMany):
-        return [each.fields for each in (*request.items, request.stack) if each is not None]
-    return [request.item.fields] if isinstance(request, m.MapPut) else []
-
-
 def _arrays(value: Any) -> Iterator[Array]:
     if isinstance(value, np.ndarray):
         yield value
+    elif isinstance(value, bytearray):
+        yield np.frombuffer(value, np.uint8)
     elif isinstance(value, m.Message | m.Fields | list):
         for each in (
             astuple(value) if isinstance(value, m.Message) else value.tensors if isinstance(value, m.Fields) else value

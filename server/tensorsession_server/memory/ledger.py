@@ -30,6 +30,8 @@ class Account:
         self.used = 0
         # Asked to free a number of bytes before the limit refuses anything.
         self.reclaim: Callable[[int], None] | None = None
+        # Asked before that, each again while it returns True. They free memory at no cost to anyone.
+        self.relievers: dict[Callable[[], bool], None] = parent.relievers if parent else {}
         self._flag = flag
         self._chain: tuple[Account, ...] = (self, *(parent._chain if parent else ()))
         self._limited = tuple(account for account in self._chain if account.limit)
@@ -49,7 +51,10 @@ class Account:
         """Refuses `size` more bytes if they would not fit. Changes no count."""
         for account in self._limited:
             if account.used + size > account.limit:
-                if account.reclaim is not None and size <= account.limit:
+                while self.relievers and size <= account.limit < account.used + size:
+                    if not (reliever := next(iter(self.relievers)))():
+                        self.relievers.pop(reliever, None)
+                if account.reclaim is not None and size <= account.limit < account.used + size:
                     account.reclaim(account.used + size - account.limit)
                 if account.used + size > account.limit:
                     raise self.refusal(size)
@@ -74,7 +79,25 @@ class Account:
         for account in self._chain:
             account.used -= size
 
-    def hold(self, array: Array) -> None:
+    def add(self, size: int, overhead: int, *, force: bool = False) -> None:
+        """Counts the bytes of tensors that nothing else can name, until `remove`."""
+        if not force:
+            self.require(size + overhead)
+        for account in self._chain:
+            account.held += size
+            account.used += size + overhead
+
+    def remove(self, size: int, overhead: int) -> None:
+        for account in self._chain:
+            account.held -= size
+            account.used -= size + overhead
+
+    def discount(self, size: int) -> None:
+        """That much of a buffer is no longer `held`, though it is still `used`. It is undone before the release."""
+        for account in self._chain:
+            account.held -= size
+
+    def hold(self, array: Array, *, force: bool = False) -> None:
         """Counts one more name for the array's buffer, until `release`, or refuses it."""
         base = array.base  # `buffer_of`, written out here and in `release`, which every put and pop passes
         buffer = base if type(base) is np.ndarray else array
@@ -91,14 +114,15 @@ class Account:
             size, overhead = buffer.nbytes, TENSOR_OVERHEAD
         cost = size + overhead
         if self._parent_table is None:
-            self.require(cost)
+            if not force:
+                self.require(cost)
             for account in self._chain:
                 account.held += size
                 account.used += cost
         else:
-            if self.limit and self.used + cost > self.limit:
-                raise self.refusal(cost)
-            self._parent_table.hold(buffer)
+            if self.limit and not force and self.used + cost > self.limit:
+                self.require(cost)
+            self._parent_table.hold(buffer, force=force)
             self.held += size
             self.used += cost
         self._buffers[id(buffer)] = [1, size, cost, buffer, 0]
@@ -137,18 +161,22 @@ class Account:
             if not (entry[0] or entry[4]):
                 self.refund(self._buffers.pop(id(buffer))[2])
 
-    def hold_all(self, arrays: Iterable[Array]) -> None:
+    def hold_all(self, arrays: Iterable[Array], overhead: int = 0, *, force: bool = False) -> None:
         """Holds every array, or none."""
         held: list[Array] = []
         try:
             for array in arrays:
-                self.hold(array)
+                self.hold(array, force=force)
                 held.append(array)
+            if overhead:
+                self.charge(overhead, force=force)
         except ResourceExhausted:
             self.release_all(held)
             raise
 
-    def release_all(self, arrays: Iterable[Array]) -> None:
+    def release_all(self, arrays: Iterable[Array], overhead: int = 0) -> None:
+        if overhead:
+            self.refund(overhead)
         for array in arrays:
             self.release(array)
 

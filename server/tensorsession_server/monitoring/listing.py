@@ -29,6 +29,7 @@ MAX_LIMIT = 1000
 _MAX_HANDLES_SEEN = 100_000
 # Six lists of this size fit in gRPC's default limit on a reply.
 _MAX_LIST_BYTES = 640 * 1024
+_MAX_FIELDS = 2000
 _TAG_BYTES = 32  # what protobuf adds to an entry
 
 
@@ -50,9 +51,9 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> m.Listin
     takers: defaultdict[object, Counter[str]] = defaultdict(Counter)
     for session in sessions:
         for take in session.takes:
-            takers[take.staging][session.label] += len(take.items)
+            takers[take.staging][session.label] += take.count
     for take in tenant.takes:
-        takers[take.staging]["(on some shard)"] += len(take.items)
+        takers[take.staging]["(on some shard)"] += take.count
     largest = heapq.nlargest(limit, sessions, key=lambda session: session.account.held)
     fullest = heapq.nlargest(limit, maps, key=lambda pair: pair[0].nbytes)
     longest = heapq.nsmallest(limit, waits, key=lambda wait: wait.waiter.since)
@@ -67,7 +68,7 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> m.Listin
         handle_count=sum(len(session.handles) for session in sessions),
         tensor_arrays=_bounded(_tensor_arrays(sessions, limit, now) if tensors else ()),
         tensor_array_count=sum(session.tensor_array_count for session in sessions),
-        maps=_bounded(_map(staging, place, now) for staging, place in fullest),
+        maps=_bounded(_map(staging, place, now, _MAX_FIELDS // len(fullest)) for staging, place in fullest),
         map_count=len(maps),
         waits=_bounded(_wait(wait, takers[wait.place.buffer], now) for wait in longest),
         wait_count=len(waits),
@@ -100,7 +101,7 @@ def _session(session: Session, now: float) -> m.ListedSession:
         tensor_arrays=session.tensor_array_count,
         graph_nodes=session.runner.node_count,
         calls=len(session.calls),
-        taken_items=sum(len(take.items) for take in session.takes),
+        taken_items=sum(take.count for take in session.takes),
         age_seconds=_age(session.created, now),
     )
 
@@ -150,8 +151,10 @@ def _models(tenant: Tenant, limit: int, now: float) -> Iterable[m.ListedModel]:
         )
 
 
-def _map(staging: StagingMap, place: census.Place, now: float) -> m.ListedMap:
-    return m.ListedMap(describe_map(staging, place.container, place.name), place.owner, _age(staging.created, now))
+def _map(staging: StagingMap, place: census.Place, now: float, most_fields: int) -> m.ListedMap:
+    return m.ListedMap(
+        describe_map(staging, place.container, place.name, most_fields), place.owner, _age(staging.created, now)
+    )
 
 
 def _kind(buffer: object) -> str:

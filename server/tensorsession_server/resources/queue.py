@@ -57,10 +57,10 @@ class Queue:
         self._consumers: WaitQueue[_Batch, list[Element]] = WaitQueue(room, self._settle)
 
     def waiting_producers(self) -> Iterator[Waiter[Any, None]]:
-        return iter(self._producers)
+        return iter(self._producers.waiters())
 
     def waiting_consumers(self) -> Iterator[tuple[None, Waiter[Any, Any]]]:
-        return ((None, waiter) for waiter in self._consumers)
+        return ((None, waiter) for waiter in self._consumers.waiters())
 
     def size(self) -> int:
         claimed = min(self._available(), self._consumers.first.want.count_wanted) if self._consumers else 0
@@ -118,7 +118,7 @@ class Queue:
 
     def destroy(self) -> None:
         self.closed = self._destroyed = True
-        for consumer in self._consumers:
+        for consumer in self._consumers.waiters():
             consumer.fail(Cancelled(f"queue {quote(self.name)} was destroyed"))
         release_elements(self._account, self.elements)
         self.elements.clear()

@@ -35,10 +35,10 @@ class StagingArea:
         self._peekers: WaitQueue[int, Element] = WaitQueue(room, self._settle)
 
     def waiting_producers(self) -> Iterator[Waiter[Any, None]]:
-        return iter(self._producers)
+        return iter(self._producers.waiters())
 
     def waiting_consumers(self) -> Iterator[tuple[None, Waiter[Any, Any]]]:
-        return ((None, waiter) for waiter in (*self._consumers, *self._peekers))
+        return ((None, waiter) for waiter in self._consumers.waiters() + self._peekers.waiters())
 
     async def put(self, element: Element) -> None:
         size = _bytes_of(element)
@@ -93,7 +93,7 @@ class StagingArea:
     def destroy(self) -> None:
         self._destroyed = True
         for line in (self._producers, self._consumers, self._peekers):
-            for waiter in line:
+            for waiter in line.waiters():
                 waiter.fail(Cancelled(f"staging area {quote(self.name)} was destroyed"))
         self.clear()
 
@@ -106,7 +106,7 @@ class StagingArea:
         self.elements.append(pending.pop())
         self._bytes += _bytes_of(self.elements[-1])
         if self._peekers:
-            for peeker in self._peekers:
+            for peeker in self._peekers.waiters():
                 if peeker.want < len(self.elements):
                     peeker.serve(self.elements[peeker.want])
 

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -45,12 +45,11 @@ class WaitingRoom:
 class Waiter(asyncio.Future[Result], Generic[Want, Result]):
     """One place in a queue. It leaves the queue in the same moment that it is served, fails or is cancelled."""
 
-    def __init__(self, queue: WaitQueue[Want, Result], want: Want) -> None:
-        super().__init__()
-        self.want = want
-        self.since = time.time()
-        self.session_id = calling_session.get()
-        self._queue = queue
+    __slots__ = ("_queue", "session_id", "since", "want")
+    want: Want
+    since: float
+    session_id: str
+    _queue: WaitQueue[Want, Result]
 
     def serve(self, result: Result) -> None:
         self._queue.unlink(self)
@@ -103,24 +102,23 @@ class Waiter(asyncio.Future[Result], Generic[Want, Result]):
             self._queue.settle()
 
 
-class WaitQueue(Generic[Want, Result]):
+class WaitQueue(OrderedDict[Waiter[Want, Result], None]):
     """Waiters, first come first served. `settle` is called when one gives up, since the next may be servable."""
 
+    __slots__ = ("_room", "settle")
+
     def __init__(self, room: WaitingRoom, settle: Callable[[], None]) -> None:
+        super().__init__()
         self.settle = settle
         self._room = room
-        self._waiters: OrderedDict[Waiter[Want, Result], None] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._waiters)
-
-    def __iter__(self) -> Iterator[Waiter[Want, Result]]:
+    def waiters(self) -> list[Waiter[Want, Result]]:
         """A copy of the queue, so that waiters may be served on the way."""
-        return iter(list(self._waiters))
+        return list(self)
 
     @property
     def first(self) -> Waiter[Want, Result]:
-        return next(iter(self._waiters))
+        return next(iter(self))
 
     def park(self, want: Want) -> Waiter[Want, Result]:
         if self._room.count >= self._room.limit:
@@ -128,13 +126,14 @@ class WaitQueue(Generic[Want, Result]):
                 f"{self._room.count} operations are blocked already; let some finish, or raise --max-waiters",
                 "WAITER_LIMIT",
             )
-        waiter = Waiter(self, want)
-        self._waiters[waiter] = None
+        waiter: Waiter[Want, Result] = Waiter()
+        waiter.want, waiter.since, waiter.session_id, waiter._queue = want, time.time(), calling_session.get(), self
+        self[waiter] = None
         self._room.count += 1
         return waiter
 
     def unlink(self, waiter: Waiter[Want, Result]) -> None:
-        del self._waiters[waiter]
+        del self[waiter]
         self._room.count -= 1
 
 
@@ -156,9 +155,12 @@ class WaitersByKey(Generic[Want, Result]):
                 if not self._waiters[key]:
                     del self._waiters[key]
 
+    def __len__(self) -> int:
+        return len(self._waiters)
+
     def first(self, key: int) -> Waiter[Want, Result] | None:
         return next((waiter for waiter in self._waiters.get(key, ()) if not waiter.done()), None)
 
-    def firsts(self, among: Mapping[int, object]) -> Iterator[Waiter[Want, Result]]:
-        """The first waiter for each of these keys."""
-        return filter(None, map(self.first, self._waiters.keys() & among.keys()))
+    def firsts(self, among: Callable[[int], object], few: Sequence[int] | None) -> Iterator[Waiter[Want, Result]]:
+        """The first waiter for each key that is `among` those wanted. `few` lists them, if that is shorter."""
+        return filter(None, map(self.first, list(filter(among, self._waiters) if few is None else few)))

@@ -16,9 +16,10 @@ class Lender(Protocol):
 
     journal: MapJournal | None
 
-    def commit(self, items: Sequence[Any]) -> None: ...
+    def commit(self, items: Sequence[Any], count: int | None = None, /) -> None:
+        """With a `count`, it gives back the items after the first so many."""
 
-    def give_back(self, items: Sequence[Any]) -> None: ...
+    def give_back(self, items: Sequence[Any], /) -> None: ...
 
 
 class Peer:
@@ -51,7 +52,8 @@ class Take:
     owner: dict[str, Take]
     name: str
     staging: Lender
-    items: Sequence[Any]
+    items: Sequence[Any]  # as the lender has them
+    count: int
     peer: Peer | None
     timer: asyncio.TimerHandle | None = None
 
@@ -80,9 +82,11 @@ class Takes:
     def __iter__(self) -> Iterator[Take]:
         return iter(self._takes.values())
 
-    def add(self, name: str, staging: Lender, items: Sequence[Any], peer: Peer | None, hold: float | None) -> None:
+    def add(
+        self, name: str, staging: Lender, items: Sequence[Any], count: int, peer: Peer | None, hold: float | None
+    ) -> None:
         self.give_back(name)
-        take = self._takes[name] = Take(self._takes, name, staging, items, peer)
+        take = self._takes[name] = Take(self._takes, name, staging, items, count, peer)
         if hold is not None:
             take.timer = asyncio.get_running_loop().call_later(hold, self.give_back, name)
         if peer is not None:
@@ -104,13 +108,10 @@ class Takes:
                 "connection broke; another consumer may have them now",
                 "TAKE_ENDED",
             )
-        if count is None:
-            count = len(take.items)
-        elif count > len(take.items):
-            raise InvalidArgument(f"count is {count}, but the take has {len(take.items)} items")
+        if count is not None and count > take.count:
+            raise InvalidArgument(f"count is {count}, but the take has {take.count} items")
         take.end()
-        take.staging.give_back(take.items[count:])
-        take.staging.commit(take.items[:count])
+        take.staging.commit(take.items, count)
 
     def give_back(self, name: str) -> None:
         if name in self._takes:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorsession._protocol.dtypes import STRING, TO_WIRE, VARIANT, Array, DType, dtype_name
+from tensorsession._protocol.layouts import Layout
 from tensorsession._protocol.tensors import from_content, join_strings
 from tensorsession_server.memory.values import buffer_of
 from tensorsession_server.storage import boxed, fields
@@ -48,7 +49,9 @@ class DocumentWriter:
         body = self._encode(document)
         return Record(f"[{self._encode(self._definitions)},{body}]".encode(), self._blobs)
 
-    def _stand_in(self, thing: object) -> int | str:
+    def _stand_in(self, thing: object) -> object:
+        if isinstance(thing, Layout):
+            return thing.form, thing.names, thing.structure
         if isinstance(thing, np.dtype):
             return _DTYPE_NAMES[thing]
         if isinstance(thing, np.integer):

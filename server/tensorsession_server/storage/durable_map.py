@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from tensorsession.errors import Aborted
 from tensorsession_server.resources.containers import Containers
 from tensorsession_server.resources.staging_map.images import ItemImage, image_of, images_at, restore
-from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.store import Part, count_of, keys_of
 from tensorsession_server.storage.journal import Batch, Journal
 from tensorsession_server.storage.maps import MapName
 
@@ -49,15 +49,15 @@ class DurableMap:
         self.journal.wake()
         self.change().remember(keys)
 
-    def after_put(self, items: Iterable[Item]) -> None:
+    def after_put(self, keys: Iterable[int]) -> None:
         before = self.change().items_before
-        for item in items:
-            before.setdefault(item.key, [])
+        for key in keys:
+            before.setdefault(key, [])
 
-    def before_commit(self, items: Sequence[Item]) -> None:
-        keys = [item.key for item in items if self.staging.claimed.get(item.key) is item]
-        if self.has_revoked and len(keys) < len(items):
-            self.staging.give_back(items)
+    def before_commit(self, parts: Sequence[Part]) -> None:
+        keys = keys_of(list(filter(None, map(self.staging.store.still_claimed, parts))))
+        if self.has_revoked and len(keys) < count_of(parts):
+            self.staging.give_back(parts)
             raise Aborted("the taken items were cleared or replaced, or went back after a failed write", "TAKE_ENDED")
         if keys:
             self.before_change(keys)
@@ -101,8 +101,8 @@ class _MapChange:
             if key is not None and key not in self.items_before:
                 images = self.items_before[key] = images_at(durable.staging, key)
                 for image in images:
-                    durable.containers.account.hold_all(image.fields.values())  # held already, so never refused
-                    self._had_claims |= key in durable.staging.claimed
+                    durable.containers.account.pin(image.fields.values())
+                    self._had_claims |= image.complete and not durable.staging.store.find_ready(key)
 
     def write(self, batch: Batch) -> None:
         durable, staging = self._durable, self._durable.staging
@@ -132,7 +132,7 @@ class _MapChange:
                     durable.item_records[key] = number
         else:
             self._undo(images)
-        durable.containers.account.release_all([tensor for image in images for tensor in image.fields.values()])
+        durable.containers.account.unpin([tensor for image in images for tensor in image.fields.values()])
         self.items_before = {}
 
     def _undo(self, images: list[ItemImage]) -> None:
@@ -145,7 +145,7 @@ class _MapChange:
                 successor.journal.deleted, successor.journal = True, None
             durable.containers.put_back(container, name, staging)
         durable.has_revoked |= self._had_claims
-        restore(staging, self._map_before, self.items_before, images)
+        restore(staging, self._map_before, self.items_before, images, force=True)
         durable.journal.after_undo.append(self._resume)
 
     def _resume(self) -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.layouts import layout_of
 from tensorsession.v1 import staging_map_pb2 as pb
 from tensorsession_server.resources.staging_map.images import ItemImage, MapImage, restore
-from tensorsession_server.resources.staging_map.items import Layout
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.names import create_map
 from tensorsession_server.sessions.host import Host
@@ -23,8 +22,7 @@ _version = fields.between(0, 2**62)
 _map_image = fields.row(
     fields.seconds, maybe(count), maybe(count), maybe(flag), maybe(flag), flag, count, count, fields.length, _version
 )
-_layout = fields.row(fields.between(pb.ITEM_FORM_ARRAY, pb.ITEM_FORM_DICT + 1), fields.many(text))
-_shared_layout = functools.lru_cache(maxsize=256)(Layout)
+_layout = fields.row(fields.between(pb.ITEM_FORM_ARRAY, pb.ITEM_FORM_DICT + 1), fields.many(text), text)
 
 
 class MapName(NamedTuple):
@@ -56,7 +54,7 @@ def read_map_image(value: Any) -> MapImage:
 
 def read_item(value: Any, tensor: Callable[[Any], Array]) -> ItemImage:
     key, rank, complete, described, numbers, version = _with_version(value, ItemImage._fields)
-    layout = _shared_layout(*_layout(described))
+    layout = layout_of(*_layout([*described, ""][:3]))  # before format 3 it had no structure
     tensors = {int(position): tensor(number) for position, number in dict(numbers).items()}
     fields.require(tensors and all(0 <= position < len(layout.names) for position in tensors), "a stray field")
     return ItemImage(integer(key), integer(rank), flag(complete), layout, tensors, _version(version))
@@ -66,4 +64,4 @@ def fill(staging: StagingMap, image: MapImage, items: list[ItemImage]) -> None:
     ranks = [item.rank for item in items if item.complete]
     distinct = len({(item.key, item.complete) for item in items}) == len(items) and len(set(ranks)) == len(ranks)
     fields.require(distinct, "two items in one place")
-    restore(staging, image, (), items)
+    restore(staging, image, (), items, force=False)

@@ -22,7 +22,7 @@ from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.payloads import slabs
 from tensorsession.errors import FailedPrecondition
 
-FORMAT = 2
+FORMAT = 3
 _APPLICATION_ID = int.from_bytes(b"TSes", "big")
 _TABLES = (
     "CREATE TABLE records (number INTEGER PRIMARY KEY, checksum INTEGER, data BLOB)",

@@ -2,120 +2,162 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.layouts import LAYOUTS, Layout, layout_of
 from tensorsession._protocol.payloads import PAYLOAD_BYTES
-from tensorsession._protocol.tensors import header, stack_length
-from tensorsession._protocol.text import quote
+from tensorsession._protocol.rows import ROW_TYPES, pack
+from tensorsession._protocol.stacks import Stack, join, tensors_of
+from tensorsession._protocol.tensors import header
 from tensorsession.errors import InvalidArgument
-from tensorsession.v1 import staging_map_pb2 as pb
+from tensorsession.v1.staging_map_pb2 import ITEM_FORM_DICT
 from tensorsession_server.dispatch.call import Call
+from tensorsession_server.memory.chunks import Chunk
 from tensorsession_server.memory.ledger import TENSOR_OVERHEAD
 from tensorsession_server.memory.values import size_of
-from tensorsession_server.resources.containers import MAX_NAME_LENGTH
-from tensorsession_server.resources.staging_map.items import Item, Layout
+from tensorsession_server.resources.staging_map.blocks import Block, Span
+from tensorsession_server.resources.staging_map.items import NO_ROW, Item, part_layout
+from tensorsession_server.resources.staging_map.store import Part, count_of
+
+# Fewer rows cost less as single items.
+_LEAST_CHUNK_ROWS = 8
 
 
-@functools.lru_cache(maxsize=256)  # so that a million items share one layout
-def layout_of(form: Any, names: tuple[str, ...]) -> Layout:
-    if not names:
-        raise InvalidArgument("an item needs at least one field")
-    form = form or (pb.ITEM_FORM_DICT if any(names) else Layout.unnamed(len(names)).form)
-    if form == pb.ITEM_FORM_DICT:
-        distinct = set(names)
-        if not all(names) or len(distinct) < len(names) or max(map(len, names)) > MAX_NAME_LENGTH:
-            raise InvalidArgument(f"each field of a dict needs a name of its own, of 1 to {MAX_NAME_LENGTH} characters")
-        for name in names:
-            parents = (name[:position] for position, character in enumerate(name) if character == "/")
-            if clash := next((parent for parent in parents if parent in distinct), None):
-                raise InvalidArgument(f"field {quote(clash)} is a tensor, so {quote(name)} cannot be nested in it")
-    elif any(names) or (form, len(names) == 1) not in (
-        (pb.ITEM_FORM_ARRAY, True),
-        (pb.ITEM_FORM_TUPLE, True),
-        (pb.ITEM_FORM_TUPLE, False),
-    ):
-        raise InvalidArgument("an item is an array (one field) or a tuple, with no names, or a dict with names")
-    return Layout(form, names)
+def _inputs(call: Call, layout: Layout, tensors: Sequence[Any], batch_axes: int = 0) -> Sequence[Array]:
+    if len(tensors) != len(layout.names):
+        raise InvalidArgument("each field of an item needs one tensor")
+    most = call.tenant.limits.max_rank + batch_axes
+    return [
+        tensor if type(tensor) is np.ndarray and tensor.ndim <= most else call.input(tensor, layout.label(position))
+        for position, tensor in enumerate(tensors)
+    ]
 
 
-def _inputs(call: Call, fields: m.Fields) -> Sequence[Array]:
-    most = call.tenant.limits.max_rank
-    for tensor in fields.tensors:
-        if type(tensor) is not np.ndarray or tensor.ndim > most:
-            named = zip(fields.names, fields.tensors, strict=True)
-            return [call.input(each, f"field {quote(name)}" if name else "the item") for name, each in named]
-    return fields.tensors  # type: ignore[return-value]
+def item_from(call: Call, given: m.MapItem) -> Item:
+    layout = LAYOUTS[given.layout]
+    if given.fields is not None:
+        tensors = _inputs(call, layout, given.fields.tensors)
+        # A handle's tensor is shared, and not copied.
+        if any(type(each) is m.Reference for each in given.fields.tensors):
+            return Item.of(given.key, layout, dict(enumerate(tensors)))
+        return _item(given.key, layout, tensors)
+    row_type, row = ROW_TYPES[given.row_type], given.row
+    if len(row) != row_type.nbytes or row_type.count != len(layout.names):
+        raise InvalidArgument("the item's bytes are not those of its fields")
+    if row_type.rank > call.tenant.limits.max_rank:
+        _inputs(call, layout, row_type.tensors(row))
+    for place in row_type.bools:
+        if row[place].strip(b"\0\1"):
+            raise InvalidArgument("each byte of a bool tensor must be 0 or 1", "MALFORMED_TENSOR")
+    return Item(given.key, layout, row_type.nbytes, row_type, row)  # type: ignore[arg-type]
 
 
-def item_from(call: Call, given: m.MapItem, all_fields: tuple[str, ...] = ()) -> Item:
-    names = given.fields.names
-    layout, tensors = layout_of(given.form, names), _inputs(call, given.fields)
-    if not all_fields:
-        return Item(given.key, layout, dict(enumerate(tensors)))
-    layout = layout_of(pb.ITEM_FORM_DICT, all_fields)
+def _item(key: Any, layout: Layout, tensors: Sequence[Array]) -> Item:
+    if packed := pack(tensors):
+        return Item(key, layout, packed[0].nbytes, *packed)
+    return Item.of(key, layout, dict(enumerate(tensors)))
+
+
+def part_from(call: Call, given: m.MapItem, all_fields: tuple[str, ...]) -> Item:
+    item, whole = item_from(call, given), layout_of(ITEM_FORM_DICT, all_fields)
     places = {name: position for position, name in enumerate(all_fields)}
-    if given.key is None or not set(names) <= places.keys():
-        raise InvalidArgument("a part of an item needs a key, and fields whose names are among all the item's")
-    return Item(given.key, layout, dict(sorted(zip([places[name] for name in names], tensors, strict=True))))
+    if given.key is None or not set(item.layout.names) <= places.keys():
+        raise InvalidArgument(
+            "a part of an item needs a key, and fields whose paths, such as 'obs/image', are among all the item's"
+        )
+    positions = [places[name] for name in item.layout.names]
+    fields = dict(sorted(zip(positions, item.tensors().values(), strict=True)))
+    return Item.of(given.key, part_layout(whole, item.layout, positions), fields)
 
 
-def items_from(call: Call, stack: m.MapItemStack) -> list[Item]:
-    layout, stacks = layout_of(stack.form, stack.fields.names), _inputs(call, stack.fields)
-    count = stack_length(stack.keys, stacks)
-    call.tenant.account.require(sum(each.nbytes + count * TENSOR_OVERHEAD for each in stacks))
-    keys: Sequence[int | None] = stack.keys or [None] * count
-    size = None if any(each.dtype.hasobject for each in stacks) else sum(each.nbytes for each in stacks) // count
-    # Copies, so that each row is freed with its own item.
-    columns = [[each[row, ...].copy() for row in range(count)] for each in stacks]
-    if len(columns) == 1:
-        return [Item(key, layout, {0: row}, size) for key, row in zip(keys, columns[0], strict=True)]
-    return [Item(key, layout, dict(enumerate(rows)), size) for key, *rows in zip(keys, *columns, strict=True)]
+def entries_from(call: Call, given: m.MapItemStack, *, singly: bool) -> list[Item] | list[Block]:
+    tensors = given.fields.tensors
+    columns = _inputs(call, LAYOUTS[given.layout], tensors, batch_axes=1)
+    stack = Stack.of(m.MapItemStack(given.keys, given.layout, m.Fields(columns), given.lengths))
+    count, account = len(columns[0]), call.tenant.account
+    if singly or stack.lengths is not None or count < _LEAST_CHUNK_ROWS:
+        account.require(sum(each.nbytes + count * TENSOR_OVERHEAD for each in columns))
+        keys = stack.keys.tolist() or [None] * count
+        return [_item(key, stack.layout, row) for key, row in zip(keys, stack.rows(), strict=True)]
+    account.require(32 * count)  # rows may be empty, so a few bytes can stand for any number of them
+    own = [  # a chunk's rows leave the ledger one by one, so it shares no tensor with a handle
+        column.copy() if type(tensor) is m.Reference or account.holds(column) else column
+        for tensor, column in zip(tensors, columns, strict=True)
+    ]
+    return [Block(Chunk(stack.layout, own), stack.keys if len(stack.keys) else None)]
 
 
 def item_for(call: Call, item: Item) -> m.MapItem:
-    form, names = item.layout
-    if len(item.fields) < len(names):
-        names = tuple([names[position] for position in item.fields])
-    return m.MapItem(item.key, form, m.Fields(names, [*map(call.output, item.fields.values())]))
+    layout = item.layout
+    if item.row_type is not None:
+        call.reply_bytes += item.nbytes
+        return m.MapItem(item.key, layout.encoded, item.row_type.encoded, item.row)
+    fields = item.tensors()
+    if not item.whole:  # a graph has popped the others
+        layout = layout_of(layout.form, [layout.names[position] for position in fields])
+    return m.MapItem(item.key, layout.encoded, b"", NO_ROW, m.Fields([*map(call.output, fields.values())]))
 
 
-def items_for(call: Call, items: list[Item], may_stack: bool) -> tuple[list[m.MapItem], m.MapItemStack | None]:
-    if not (may_stack and _can_stack(items)):
-        return [item_for(call, item) for item in items], None
-    form, names = items[0].layout
-    columns = [
-        call.output(np.array([item.fields[position] for item in items], first.dtype))
-        for position, first in items[0].fields.items()
-    ]
-    return [], m.MapItemStack([item.key for item in items], form, m.Fields(names, columns))
+def items_for(call: Call, parts: Sequence[Part], may_stack: bool) -> m.Items:
+    if may_stack and count_of(parts) > 1 and all(map(_is_small, parts)):  # large items travel uncopied
+        stacks = list(_stacks(parts))
+        if len({(each.layout.encoded, *[(c.dtype, c.shape[1:]) for c in each.columns]) for each in stacks}) == 1:
+            return _reply_of(call, join(stacks, None))
+    items = [item for part in parts for item in (part.items() if isinstance(part, Span) else (part,))]
+    return m.Items([item_for(call, item) for item in items])
 
 
-def _can_stack(items: list[Item]) -> bool:
-    """Only small items gain: large ones travel uncopied."""
-    first = items[0]
-    if len(items) < 2 or first.nbytes >= PAYLOAD_BYTES or len({(item.layout, len(item.fields)) for item in items}) > 1:
-        return False
-    return first.whole and all(
-        not tensor.dtype.hasobject
-        and tensor.ndim < 32
-        and len({(item.fields[position].dtype, item.fields[position].shape) for item in items}) == 1
-        for position, tensor in first.fields.items()
-    )
+def batch_for(call: Call, parts: Sequence[Part], pad: m.Tensor | None) -> m.Items:
+    assert not isinstance(pad, m.Reference)
+    return _reply_of(call, join(list(_stacks(parts)), pad, call.tenant.account.require))
 
 
-def protobuf_bytes(items: list[m.MapItem], stack: m.MapItemStack | None) -> int:
+def _is_small(part: Part) -> bool:
+    return part.row_type is not None if isinstance(part, Item) else part.nbytes < PAYLOAD_BYTES * part.count
+
+
+def _reply_of(call: Call, stack: Stack) -> m.Items:
+    for column in stack.columns:
+        call.output(column)
+    call.reply_bytes += stack.keys.nbytes
+    return m.Items([], stack.message())
+
+
+def _stacks(parts: Sequence[Part]) -> Iterator[Stack]:
+    for alike, run in groupby(
+        parts, lambda part: type(part) is Item and part.row_type and (part.layout, part.row_type)
+    ):
+        if alike:
+            items: list[Any] = list(run)
+            keys = np.array([item.key for item in items], np.int64)
+            yield Stack(alike[0], keys, alike[1].columns([item.row for item in items]))
+        else:
+            yield from (part.stack() if isinstance(part, Span) else _stack_of(part) for part in run)
+
+
+def _stack_of(item: Item) -> Stack:
+    fields = item.tensors()
+    layout = item.layout if item.whole else layout_of(item.layout.form, [item.layout.names[each] for each in fields])
+    return Stack(layout, np.array([item.key], np.int64), [tensor[np.newaxis] for tensor in fields.values()])
+
+
+def protobuf_bytes(response: m.Items) -> int:
     """The size of a unary response with these, or a few bytes a field more."""
-    size = 80 + 20 * len(items) + (0 if stack is None else 20 + 10 * len(stack.keys))
-    for fields in [item.fields for item in items] + ([] if stack is None else [stack.fields]):
-        for name, tensor in zip(fields.names, fields.tensors, strict=True):
-            assert not isinstance(tensor, m.Reference)
-            size += 20 + len(name.encode()) + len(header(tensor.dtype, tensor.shape)) + size_of(tensor)
+    size, stack = 80 + 20 * len(response.items), response.stack
+    described = [(item.layout, tensors_of(item)) for item in response.items]
+    if stack is not None:
+        size += 20 + (len(stack.keys) + len(stack.lengths)) * 10 // 8
+        described.append((stack.layout, stack.fields.tensors))
+    for layout, tensors in described:
+        size += len(layout)
+        for tensor in tensors:
+            size += 20 + len(header(tensor.dtype, tensor.shape)) + size_of(tensor)
             if tensor.dtype.hasobject:
                 size += sum([2 + len(string).bit_length() // 7 for string in tensor.flat])
     return size

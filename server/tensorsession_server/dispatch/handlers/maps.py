@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import numpy as np
 
 from tensorsession._protocol import messages as m
+from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES
 from tensorsession._protocol.text import format_bytes
-from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
+from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_WHOLE
+from tensorsession_server import jobs
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
-from tensorsession_server.dispatch.handlers.map_items import item_for, item_from, items_for, items_from, protobuf_bytes
+from tensorsession_server.dispatch.handlers.map_items import (
+    batch_for,
+    entries_from,
+    item_for,
+    item_from,
+    items_for,
+    part_from,
+    protobuf_bytes,
+)
 from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
 from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.map import StagingMap
@@ -22,12 +38,15 @@ from tensorsession_server.resources.staging_map.names import (
     open_partition,
     require_whole_here,
 )
+from tensorsession_server.resources.staging_map.puts import Put, check_count
+from tensorsession_server.resources.staging_map.store import Part, count_of, keys_of
 from tensorsession_server.resources.waiting import calling_session
 from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer, Takes
 
 _DEFAULT_MAX_REPLY_BYTES = 4 * 1024**2
+_KEYS_PER_TURN = 100_000
 
 
 def _containers(call: Call) -> Containers:
@@ -45,8 +64,9 @@ def _owner(call: Call, ref: m.MapRef) -> Session:
     return call.use_session()
 
 
-def open_ref(call: Call, ref: m.MapRef) -> StagingMap:
-    containers = _containers(call)
+def open_ref(call: Call, ref: m.MapRef, containers: Containers | None = None) -> StagingMap:
+    if containers is None:
+        containers = _containers(call)
     staging: StagingMap | None = containers.opened.get(ref)
     if staging is None:
         return _open_anew(call, containers, ref)
@@ -120,64 +140,79 @@ def reply_limit(call: Call, request: m.MapPop | m.MapPopMany) -> int:
     return min(request.max_reply_bytes or _DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES)
 
 
-def _hand_over(
-    call: Call, staging: StagingMap, items: list[Item], request: m.MapPop | m.MapPopMany, may_stack: bool
-) -> tuple[list[m.MapItem], m.MapItemStack | None]:
+def _hand_over(call: Call, staging: StagingMap, parts: list[Part], request: m.MapPop | m.MapPopMany) -> m.Items:
     """Claimed items as a response has them. They are given back if the caller could not receive them."""
     try:
-        handed = items_for(call, items, may_stack)
-        if (limit := reply_limit(call, request)) and (size := protobuf_bytes(*handed)) > limit:
+        if type(request) is m.MapPop:
+            handed = m.Items([item_for(call, parts[0].item())])
+        else:
+            assert isinstance(request, m.MapPopMany)
+            handed = (
+                batch_for(call, parts, request.pad)
+                if request.as_stack
+                else items_for(call, parts, request.accept_stack)
+            )
+        if (limit := reply_limit(call, request)) and (size := protobuf_bytes(handed)) > limit:
             raise ResourceExhausted(
                 f"the reply would be {format_bytes(size)}, over the caller's limit of {format_bytes(limit)}, so "
                 f"{staging.label} keeps its items; raise max_reply_bytes and the channel's limit, or use Stream",
                 "MESSAGE_LIMIT",
             )
-    except (Error, MemoryError):
-        staging.give_back(items)
+    except Exception:
+        staging.give_back(parts)
         raise
     return handed
 
 
-async def _claim_many(call: Call, staging: StagingMap, request: m.MapPopMany) -> list[Item]:
+async def _claim_many(call: Call, staging: StagingMap, request: m.MapPopMany) -> list[Part]:
     if not request.count or request.min_count > request.count:
         raise InvalidArgument(f"count ({request.count}) must be 1 or more, and no less than min_count")
-    return await staging.claim(request.min_count or request.count, request.count, call.timeout)
+    if request.pad is not None and (not request.as_stack or isinstance(request.pad, m.Reference) or request.pad.ndim):
+        raise InvalidArgument("pad must be a scalar, and needs as_stack")
+    return await staging.claim(request.min_count or request.count, request.count, call.timeout, request.linger)
 
 
-def _require_keys(items: list[Item], what: str) -> None:
-    if any(item.key is None for item in items):
-        raise InvalidArgument(f"{what} needs the key of each item; the server cannot choose it")
+async def _once(waiting: Awaitable[None], response: Callable[[], m.Message]) -> m.Message:
+    await waiting
+    return response()
 
 
 @handles(m.MapPut)
-async def put(call: Call, request: m.MapPut) -> m.Key:
-    _containers(call)  # the session first, for its handles; the map last, so that a bad item makes none
-    item = item_from(call, request.item, request.all_fields)
-    if request.replace:
-        if request.all_fields:
-            raise InvalidArgument(
-                "replace swaps a whole item, so it cannot be put in parts; give all its fields at once"
-            )
-        _require_keys([item], "replace")
-    await open_ref(call, request.map).put([item], call.timeout, replace=request.replace)
-    return m.Key(item.key)
+def put(call: Call, request: m.MapPut) -> Any:
+    containers = _containers(call)  # the session first, for its handles; the map last, so that a bad item makes none
+    item = part_from(call, request.item, request.all_fields) if request.all_fields else item_from(call, request.item)
+    if request.replace and (request.all_fields or item.key is None):
+        raise InvalidArgument(
+            "replace swaps a whole item, so it cannot be put in parts; give all its fields at once"
+            if request.all_fields
+            else "replace needs the key of each item; the server cannot choose it"
+        )
+    keys, in_parts = () if item.key is None else (item.key,), bool(request.all_fields) and not item.whole
+    staging = open_ref(call, request.map, containers)
+    waiting = staging.put(Put((item,), 1, item.nbytes, keys, in_parts, request.replace), call.timeout)
+    return m.Key(item.key) if waiting is None else _once(waiting, lambda: m.Key(item.key))
 
 
 @handles(m.MapPutMany)
 async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
-    _containers(call)
-    items = [item_from(call, item) for item in request.items]
+    containers = _containers(call)
+    entries: list[Any] = [item_from(call, item) for item in request.items]
     if request.stack is not None:
-        items += items_from(call, request.stack)
-        request.stack = None  # or a blocked put would hold it beside its rows
-    if request.replace or request.put_back:
-        _require_keys(items, "put_back" if request.put_back else "replace")
-    staging = open_ref(call, request.map)
+        entries += entries_from(call, request.stack, singly=request.replace or request.put_back)
+        request.stack = None  # or a blocked put might hold it beside its rows
+    keys, count = keys_of(entries), count_of(entries)
+    if (request.replace or request.put_back) and len(keys) < count:
+        what = "put_back" if request.put_back else "replace"
+        raise InvalidArgument(f"{what} needs the key of each item; the server cannot choose it")
+    staging = open_ref(call, request.map, containers)
+    put = Put(entries, count, sum([entry.nbytes for entry in entries]), keys, False, request.replace)
     if request.put_back:
-        staging.put_back(items)
-    elif items:
-        await staging.put(items, call.timeout, replace=request.replace)
-    return m.Keys([item.key for item in items])
+        staging.put_back(entries)
+    elif entries and (waiting := staging.put(put, call.timeout)):
+        await waiting
+    call.reply_bytes += 8 * count
+    singles = np.array([entry.key for entry in entries if type(entry) is Item], np.int64)
+    return m.Keys(np.concatenate([singles, *[entry.keys for entry in entries[len(singles) :]]]).tobytes())
 
 
 @handles(m.MapPeek)
@@ -188,24 +223,50 @@ async def peek(call: Call, request: m.MapPeek) -> m.Peeked:
     return m.Peeked(item_for(call, item), item.version)
 
 
+@handles(m.MapPeekMany)
+async def peek_many(call: Call, request: m.MapPeekMany) -> m.Items:
+    keys = m.int64s(request.keys).tolist()
+    if len(set(keys)) < len(keys):
+        raise InvalidArgument(f"key {Counter(keys).most_common(1)[0][0]} is among the keys twice; ask for each once")
+    staging = open_ref(call, request.map)
+    check_count(staging, len(keys))
+    return items_for(call, await staging.peek_many(keys, call.timeout), request.accept_stack)
+
+
+@handles(m.MapKeys)
+async def keys(call: Call, request: m.MapKeys) -> m.Keys:
+    store = open_ref(call, request.map).store
+    if request.among:
+        found = np.array(list(filter(store.find_ready, m.int64s(request.among).tolist())), np.int64)
+    else:
+        pieces = store.ready_keys()
+        found = await asyncio.to_thread(_in_order, pieces) if store.size > _KEYS_PER_TURN else _in_order(pieces)
+    return m.Keys(found[: request.limit or None].tobytes())
+
+
+def _in_order(pieces: Iterable[tuple[Array, Array]]) -> Array:
+    keys, ranks = map(np.concatenate, zip(*pieces, strict=True))
+    return keys[np.argsort(ranks, kind="stable")]
+
+
 @handles(m.MapPop)
 async def pop(call: Call, request: m.MapPop) -> m.Popped:
     staging = open_ref(call, request.map)
     if request.key is None:
-        items = await staging.claim(1, 1, call.timeout)
+        parts = await staging.claim(1, 1, call.timeout)
     else:
-        items = [await staging.claim_key(request.key, call.timeout)]
-    (item,), _ = _hand_over(call, staging, items, request, False)
-    staging.commit(items)
-    return m.Popped(item)
+        parts = [await staging.claim_key(request.key, call.timeout)]
+    response = _hand_over(call, staging, parts, request)
+    staging.commit(parts)
+    return m.Popped(response.items[0])
 
 
 @handles(m.MapPopMany)
 async def pop_many(call: Call, request: m.MapPopMany) -> m.Items:
     staging = open_ref(call, request.map)
-    items = await _claim_many(call, staging, request)
-    response = m.Items(*_hand_over(call, staging, items, request, request.accept_stack))
-    staging.commit(items)
+    parts = await _claim_many(call, staging, request)
+    response = _hand_over(call, staging, parts, request)
+    staging.commit(parts)
     return response
 
 
@@ -215,14 +276,14 @@ async def take(call: Call, request: m.MapTake) -> m.Taken:
     if call.call_id is not None and call.call_id.retry_of_epoch:  # its items may be lent to an attempt that was cut off
         takes.give_back(request.take_id)
     staging = open_ref(call, request.map)
-    items = await _claim_many(call, staging, request)
-    handed = _hand_over(call, staging, items, request, request.accept_stack)
+    parts = await _claim_many(call, staging, request)
+    handed = _hand_over(call, staging, parts, request)
     call.take_id = request.take_id or secrets.token_hex(16)
-    takes.add(call.take_id, staging, items, peer, request.give_back_after)
+    takes.add(call.take_id, staging, parts, handed.count, peer, request.give_back_after)
     if request.stream_lease and peer is not None:
         peer.renew(request.stream_lease)
     call.repeatable, call.changed = peer is not None, False
-    return m.Taken(*handed, call.take_id)
+    return m.Taken(handed.items, handed.stack, call.take_id)
 
 
 @handles(m.MapCommit)
@@ -254,9 +315,9 @@ async def clear(call: Call, request: m.MapClear) -> m.Cleared:
         response.dropped_items += removed.count
         response.dropped_bytes += removed.nbytes
         if durable:  # the reply commits with the change only if no wait comes between them
-            removed.free()
+            jobs.start(removed.free())
         else:
-            await removed.free_in_turns()
+            await removed.free()
     return response
 
 

@@ -11,6 +11,7 @@ from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.names import describe_map
 
 MAX_MAPS_IN_STATS = 1000
+_MAX_FIELDS_IN_STATS = 2000
 
 
 @handles(m.CreateSession)
@@ -68,6 +69,7 @@ def get_stats(call: Call, request: m.GetStats) -> m.Stats:
         counts = len(session.handles), session.tensor_array_count, session.runner.node_count
         own = m.SessionStats(session.account.held, *counts)
     maps = ((found, container, name) for container, name, found in tenant.containers if isinstance(found, StagingMap))
+    listed = list(islice(maps, MAX_MAPS_IN_STATS))
     return m.Stats(
         held_bytes=tenant.account.held,
         kept_reply_bytes=tenant.replies.nbytes,
@@ -75,7 +77,7 @@ def get_stats(call: Call, request: m.GetStats) -> m.Stats:
         memory_limit=tenant.account.tightest_limit,
         sessions=len(tenant.sessions),
         waiters=tenant.containers.waiting_room.count,
-        maps=[describe_map(*each) for each in islice(maps, MAX_MAPS_IN_STATS)],
+        maps=[describe_map(*each, _MAX_FIELDS_IN_STATS // len(listed)) for each in listed],
         session=own,
         models=len(tenant.models),
         model_bytes=sum(model.nbytes for model in tenant.models),

@@ -22,7 +22,7 @@ async def watch(call: Call, request: m.MapWatch) -> m.PartitionState:
     partition = open_partition(call.tenant.containers, request.map.container, request.map.shared_name)
     open_ref(call, request.map)  # for the settings that it states
     await partition.watch(request.size, request.phase, call.timeout)
-    return m.PartitionState(len(partition.ready), partition.phase)
+    return m.PartitionState(partition.store.size, partition.phase)
 
 
 @handles(m.MapOp)
@@ -42,7 +42,7 @@ async def map_op(call: Call, request: m.MapOp) -> m.MapOpResult:
         takes = takes_of(call)
         takes.give_back(request.take_id)  # to an attempt that was cut off
         unstaging = await begin_unstage(staging, op)
-        takes.add(request.take_id, unstaging, [unstaging.item], call.peer, None)
+        takes.add(request.take_id, unstaging, [unstaging.item], 1, call.peer, None)
         result, call.take_id, call.repeatable = unstaging.result, request.take_id, True
     else:
         result = await apply(staging, op)

@@ -1,45 +1,40 @@
-"""What a staging map has: its settings, and its items in their order. Nothing here waits, refuses or tells anyone."""
+"""What a staging map has: its settings, and its items, whole or in parts. It gives each its key, rank and version."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import heapq
 import time
 
+import numpy as np
+
+from tensorsession._protocol.dtypes import Array
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.resources.staging_map.items import Item, tensors_of
+from tensorsession_server.resources.staging_map.blocks import Block
+from tensorsession_server.resources.staging_map.items import ITEM_OVERHEAD, Item
+from tensorsession_server.resources.staging_map.store import Part, Store
 
 # Keys that the server chooses stay below this, whatever keys clients use.
-_CHOSEN_KEYS_END = 2**62
-_ITEMS_FREED_PER_TURN = 1000
+CHOSEN_KEYS_END = 2**62
 
 
 class Removed:
     """Items that have left their map, and are on the ledger until they are freed."""
 
-    def __init__(self, items: list[Item], nbytes: int, account: Account) -> None:
-        self.count = len(items)
-        self.nbytes = nbytes
-        self._items = items
-        self._account = account
+    def __init__(self, store: Store) -> None:
+        self.count = store.size + store.taken
+        self.nbytes = store.nbytes
+        self._store = store
 
-    def free(self) -> None:
-        self._account.release_all(tensors_of(self._items))
-        self._items = []
-
-    async def free_in_turns(self) -> None:
-        """Lets other calls run meanwhile. It is too late to cancel: the items have gone."""
-        while len(self._items) > _ITEMS_FREED_PER_TURN:
-            self._account.release_all(tensors_of(self._items[-_ITEMS_FREED_PER_TURN:]))
-            del self._items[-_ITEMS_FREED_PER_TURN:]
+    async def free(self) -> None:
+        """Lets other calls run meanwhile, if there are many. It is too late to cancel: the items have gone."""
+        while self._store.free_some():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)
-        self.free()
 
 
 class MapContents:
-    """A key is in one of `ready`, `claimed` and `incomplete`, unless a graph has put parts under one that is there."""
+    """A key is in `store` or in `incomplete`, unless a graph has put parts under one that is in the store."""
 
     def __init__(self, label: str, account: Account) -> None:
         self.label = label
@@ -50,95 +45,87 @@ class MapContents:
         self.ordered: bool | None = None
         self.durable: bool | None = None
         self.closed = False
-        self.nbytes = 0
         self.total_put = 0
         self.total_popped = 0
         self.next_key = 0
         self.last_version = 0
-        self.ready: dict[int, Item] = {}
+        self.store = Store(account)
         self.incomplete: dict[int, Item] = {}
-        self.claimed: dict[int, Item] = {}
-        self._by_rank: dict[int, Item] = {}
-        self._ranks: list[int] = []  # a heap, in which the ranks of items popped by key linger
+        self.incomplete_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.store.nbytes + self.incomplete_bytes
 
     def all_keys(self) -> list[int]:
-        return list({**self.ready, **self.claimed, **self.incomplete})
+        return [*self.store.all_keys(), *(key for key in self.incomplete if self.store.find(key) is None)]
 
-    def complete_item(self, key: int) -> Item | None:
-        return self.ready.get(key) or self.claimed.get(key)
-
-    def offer(self, item: Item) -> None:
-        """Makes an item ready, at its rank."""
-        self.ready[item.key] = self._by_rank[item.rank] = item
-        if len(self._ranks) > 2 * len(self.ready) + 64:
-            self._ranks = sorted(self._by_rank)
-        else:
-            heapq.heappush(self._ranks, item.rank)
-
-    def drop_key(self, key: int) -> Item | None:
+    def drop_key(self, key: int) -> Part | None:
         """Drops all that the key has, taken or not. Returns the complete item, if there was one."""
-        if key in self.ready:
-            self._claim(self.ready[key])
-        item = self.claimed.pop(key, None)
-        for each in filter(None, (item, self.incomplete.pop(key, None))):
-            self._drop(each)
-        return item
+        if (found := self.store.find(key)) is not None:
+            self.store.remove(found if found.claimed else self.store.claim(found))
+        if (parts := self.incomplete.pop(key, None)) is not None:
+            self.incomplete_bytes -= parts.nbytes
+            parts.release(self.account)
+        return found
 
-    def _order_by_key(self) -> None:
-        for item in (*self.ready.values(), *self.claimed.values()):
-            item.rank = item.key
-        self._by_rank = dict(self.ready)
-        self._ranks = sorted(self._by_rank)
-
-    def _note_key(self, key: int) -> None:
-        if self.next_key <= key < _CHOSEN_KEYS_END:
+    def note_key(self, key: int) -> None:
+        if self.next_key <= key < CHOSEN_KEYS_END:
             self.next_key = key + 1
 
     def _choose_key(self) -> int:
-        key = self.next_key
-        while key in self.ready or key in self.claimed or key in self.incomplete:
-            key += 1
-        self.next_key = key + 1
-        return key
+        while True:
+            key = self._next_key()
+            if key < CHOSEN_KEYS_END or not (self.store.find(key) or key in self.incomplete):
+                return key
+
+    def _next_key(self) -> int:
+        self.next_key += 1
+        return self.next_key - 1
+
+    def _next_keys(self, count: int) -> Array:
+        self.next_key += count
+        return np.arange(self.next_key - count, self.next_key, dtype=np.int64)
 
     def _add_part(self, part: Item) -> None:
         item = self.incomplete.setdefault(part.key, part)
+        self.incomplete_bytes += part.nbytes
         if item is not part:
-            item.fields = dict(sorted((item.fields | item.placed(part)).items()))
+            item.layout, item.fields = item.joined(part)
             item.nbytes += part.nbytes
+            item.overhead += part.overhead - ITEM_OVERHEAD
             if item.whole:
-                self._add_whole(self.incomplete.pop(item.key))
+                self.incomplete_bytes -= item.nbytes
+                self._add_unless_there(self.incomplete.pop(item.key))
 
-    def _add_whole(self, item: Item, in_place_of: Item | None = None) -> None:
-        if item.key in self.ready or item.key in self.claimed:
-            self._drop(item)
-            return
+    def _add_unless_there(self, item: Item) -> None:
+        if self.store.find(item.key) is None:
+            self._add(item)
+        else:
+            item.release(self.account)
+
+    def _add(self, item: Item, in_place_of: Part | None = None) -> None:
         item.rank = in_place_of.rank if in_place_of else item.key if self.ordered else self.total_put
         item.version = self.last_version
         self.total_put += 1
-        self.offer(item)
+        self.store.add(item)
 
-    def _claim(self, item: Item) -> Item:
-        del self.ready[item.key], self._by_rank[item.rank]
-        self.claimed[item.key] = item
-        return item
-
-    def _claim_first(self, most: int) -> list[Item]:
-        items: list[Item] = []
-        most = min(most, len(self.ready))
-        while len(items) < most:
-            item = self._by_rank.get(heapq.heappop(self._ranks))
-            if item is not None:
-                items.append(self._claim(item))
-        return items
-
-    def _drop(self, item: Item) -> None:
-        self.nbytes -= item.nbytes
-        self.account.release_all(item.fields.values())
+    def _add_block(self, block: Block) -> None:
+        count = block.count
+        if block.keys is None and self.next_key < CHOSEN_KEYS_END // 2:
+            block.keys = self._next_keys(count)
+        elif block.keys is None:
+            block.keys = np.array([self._choose_key() for _ in range(count)], np.int64)
+        block.ranks = block.keys if self.ordered else np.arange(self.total_put, self.total_put + count, dtype=np.int64)
+        block.versions = np.full(count, self.last_version, np.int64)
+        self.total_put += count
+        self.store.add_block(block)
 
     def _remove_all(self) -> Removed:
-        items = [*self.ready.values(), *self.incomplete.values(), *self.claimed.values()]
-        removed = Removed(items, self.nbytes, self.account)
-        self.ready, self.incomplete, self.claimed, self._by_rank, self._ranks = {}, {}, {}, {}, []
-        self.nbytes = 0
+        removed = Removed(self.store)
+        removed.count += len(self.incomplete)
+        removed.nbytes += self.incomplete_bytes
+        for key, parts in self.incomplete.items():  # under keys that no item has, as they are only to be freed
+            self.store.singles[key + 2**64] = parts
+        self.store, self.incomplete, self.incomplete_bytes = Store(self.account, ordered=bool(self.ordered)), {}, 0
         return removed

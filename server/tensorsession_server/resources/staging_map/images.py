@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.layouts import Layout
 from tensorsession_server.resources.staging_map.contents import MapContents
-from tensorsession_server.resources.staging_map.items import Item, Layout
+from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.staging_map.versions import CLOCK
 
 
@@ -43,40 +45,46 @@ def image_of(contents: MapContents) -> MapImage:
 
 def images_at(contents: MapContents, key: int) -> list[ItemImage]:
     """Of the item with this key, and of the parts that a graph has put under it since."""
-    item, part = contents.complete_item(key), contents.incomplete.get(key)
+    found, part = contents.store.find(key), contents.incomplete.get(key)
+    item = found and found.item()
     return [
-        ItemImage(key, each.rank, each is item, each.layout, each.fields, each.version) for each in (item, part) if each
+        ItemImage(key, each.rank, each is item, each.layout, each.tensors(), each.version)
+        for each in (item, part)
+        if each
     ]
 
 
-def restore(contents: MapContents, image: MapImage, stale_keys: Iterable[int], images: Iterable[ItemImage]) -> None:
+def restore(
+    contents: MapContents, image: MapImage, stale_keys: Iterable[int], images: Iterable[ItemImage], *, force: bool
+) -> None:
     """Goes back to an earlier state, without telling the journal. Waiters stay as they are until the map settles."""
     for name, value in image._asdict().items():
         setattr(contents, name, value)
+    contents.store.ordered = bool(image.ordered)
     CLOCK.pass_by(image.last_version)
     for key in stale_keys:
         contents.drop_key(key)
     for key, rank, complete, layout, fields, version in images:
-        item = Item(key, layout, fields)
-        contents.account.hold_all(fields.values())
-        contents.nbytes += item.nbytes
+        item = Item.of(key, layout, fields)
+        item.hold(contents.account, force=force)
         item.rank, item.version = rank, version
         if complete:
-            contents.offer(item)
+            contents.store.add(item)
         else:
             contents.incomplete[key] = item
+            contents.incomplete_bytes += item.nbytes
 
 
 class MapJournal(Protocol):
     """What a durable map tells."""
 
-    def before_change(self, keys: Iterable[int | None]) -> None:
+    def before_change(self, keys: Iterable[int]) -> None:
         """The map is about to change, and so may the items with these keys."""
 
-    def after_put(self, items: Iterable[Item]) -> None:
-        """Those of these items whose keys the map has just chosen were not there before."""
+    def after_put(self, keys: Iterable[int]) -> None:
+        """Those of these keys that the map has just chosen were not there before."""
 
-    def before_commit(self, items: Sequence[Item]) -> None:
+    def before_commit(self, parts: Sequence[Part]) -> None:
         """These claimed items are about to go. It may refuse."""
 
     def before_serving(self) -> None:

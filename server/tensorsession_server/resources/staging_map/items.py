@@ -1,66 +1,105 @@
-"""The items of a staging map."""
+"""An item that a staging map holds by itself: one that has just come, or is large, or is unlike its neighbours."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar
+
+from msgspec import Struct
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.layouts import Hint, Layout, described_layout, merged, rebuilt, without
+from tensorsession._protocol.rows import RowType
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
-from tensorsession.v1 import staging_map_pb2 as pb
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import size_of
 
+# What Python spends on an item, besides its tensors.
+ITEM_OVERHEAD = 400
+NO_ROW = bytearray()
 
-class Layout(NamedTuple):
-    """The form of an item, and the name of each of its fields. Only a dict's are not empty."""
 
-    form: pb.ItemForm
-    names: tuple[str, ...]
+class Item(Struct, gc=False, eq=False):
+    """Its tensors are packed in `row`, or else are in `fields`, by position. That lacks any yet to come, or popped."""
+
+    count: ClassVar[int] = 1
+
+    key: int  # None only until the map admits it
+    layout: Layout
+    nbytes: int
+    row_type: RowType | None
+    row: bytearray
+    fields: dict[int, Array] | None = None  # replaced, and never changed
+    overhead: int = ITEM_OVERHEAD
+    rank: int = 0  # its place in the map's order
+    version: int = 0  # given when it becomes complete
+    claimed: bool = False
 
     @classmethod
-    def unnamed(cls, count: int) -> Layout:
-        return cls(pb.ITEM_FORM_ARRAY if count == 1 else pb.ITEM_FORM_TUPLE, ("",) * count)
-
-    def positions(self) -> list[int]:
-        """Where a graph op's components 0, 1, ... are: it sees a dict's fields in sorted order."""
-        return sorted(range(len(self.names)), key=self.names.__getitem__)
-
-
-class Item:
-    """`fields` has a tensor for each position of the layout, but for those yet to come or popped already."""
-
-    __slots__ = ("fields", "key", "layout", "nbytes", "rank", "version")
-
-    def __init__(self, key: int | None, layout: Layout, fields: dict[int, Array], nbytes: int | None = None) -> None:
-        self.key: int = key  # type: ignore[assignment]  # None only until the map admits it
-        self.layout = layout
-        self.fields = fields
-        self.nbytes = sum(map(size_of, fields.values())) if nbytes is None else nbytes
-        self.rank = 0  # its place in the map's order
-        self.version = 0  # given when it becomes complete
+    def of(cls, key: int | None, layout: Layout, fields: dict[int, Array]) -> Item:
+        return cls(key, layout, sum(map(size_of, fields.values())), None, NO_ROW, fields)  # type: ignore[arg-type]
 
     @property
     def whole(self) -> bool:
-        return len(self.fields) == len(self.layout.names)
+        return self.fields is None or len(self.fields) == len(self.layout.names)
 
-    def placed(self, part: Item) -> dict[int, Array]:
-        """The fields of another part of this item, by their positions here."""
+    def item(self) -> Item:
+        return self
+
+    def tensors(self) -> dict[int, Array]:
+        if self.row_type is not None:
+            return dict(enumerate(self.row_type.tensors(self.row)))
+        assert self.fields is not None
+        return self.fields
+
+    def hold(self, account: Account, *, force: bool = False) -> None:
+        if self.fields is None:
+            account.add(self.nbytes, self.overhead, force=force)
+        else:
+            account.hold_all(self.fields.values(), self.overhead - ITEM_OVERHEAD, force=force)
+
+    def release(self, account: Account) -> None:
+        if self.fields is None:
+            account.remove(self.nbytes, self.overhead)
+        else:
+            account.release_all(self.fields.values(), self.overhead - ITEM_OVERHEAD)
+
+    def joined(self, part: Item) -> tuple[Layout, dict[int, Array]]:
+        """What it would be with another of its parts."""
         mine, theirs = self.layout.names, part.layout.names
         if len(mine) != len(theirs) or (any(mine) and any(theirs) and set(mine) != set(theirs)):
             raise InvalidArgument(
                 f"the parts of item {self.key} disagree on its fields: {_listed(mine)}, then {_listed(theirs)}"
             )
         here = dict(zip(part.layout.positions(), self.layout.positions(), strict=True))
-        placed = {here[position]: tensor for position, tensor in part.fields.items()}
-        for position in placed.keys() & self.fields.keys():
+        fields, placed = self.tensors(), {here[position]: tensor for position, tensor in part.tensors().items()}
+        for position in placed.keys() & fields.keys():
             field = quote(mine[position]) if mine[position] else position
             raise InvalidArgument(f"field {field} of item {self.key} has been put already", "FIELD_ALREADY_PUT")
-        return placed
+        layout = self.layout
+        if (layout.structure or part.layout.structure) and any(mine):
+            positions = [here[position] for position in range(len(mine))]
+            layout = _joined_layout(layout, part.layout, positions, set(placed))
+        return layout, dict(sorted((fields | placed).items()))
 
 
-def tensors_of(items: Iterable[Item]) -> list[Array]:
-    return [tensor for item in items for tensor in item.fields.values()]
+def part_layout(whole: Layout, given: Layout, positions: Sequence[int]) -> Layout:
+    """That of an item of which only `given` has come. The other fields nest as their names say."""
+    if not given.structure:
+        return whole
+    return _joined_layout(whole, given, positions, set(positions))
+
+
+def _joined_layout(first: Layout, second: Layout, positions: Sequence[int], second_has: set[int]) -> Layout:
+    """The second says how the fields that it has nest. `positions` has the first's for each of the second's."""
+    hints: list[Hint] = list(first.hints)
+    for hint, position in zip(second.hints, positions, strict=True):
+        if position in second_has:
+            hints[position] = hint
+    others = set(range(len(hints))) - second_has
+    nest = merged(without(first.nest, second_has), without(rebuilt(second.nest, positions), others))
+    return described_layout(first.form, first.names, nest, tuple(hints))
 
 
 def _listed(names: Sequence[str]) -> str:

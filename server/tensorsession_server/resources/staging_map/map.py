@@ -6,9 +6,14 @@ does both with no wait between, so a consumer that is cancelled at any moment lo
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import (
@@ -20,11 +25,13 @@ from tensorsession.errors import (
     OutOfRange,
     ResourceExhausted,
 )
+from tensorsession_server import jobs
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import size_of
-from tensorsession_server.resources.staging_map.contents import MapContents, Removed
+from tensorsession_server.resources.staging_map.blocks import Block
+from tensorsession_server.resources.staging_map.contents import CHOSEN_KEYS_END, MapContents, Removed
 from tensorsession_server.resources.staging_map.images import MapJournal
-from tensorsession_server.resources.staging_map.items import Item, tensors_of
+from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.puts import (
     Put,
     check,
@@ -34,13 +41,18 @@ from tensorsession_server.resources.staging_map.puts import (
     closed_to_puts,
     has_room,
 )
+from tensorsession_server.resources.staging_map.store import Part, keys_of, split
 from tensorsession_server.resources.staging_map.versions import CLOCK
 from tensorsession_server.resources.waiting import Waiter, WaitersByKey, WaitingRoom, WaitQueue
 
 
-class Batch(NamedTuple):
+class Batch(Struct):
     least: int
     most: int
+    # How long it waits for `most`, once there are `least` and it is the first in line.
+    linger: float = 0
+    lingering: bool = False
+    timers: list[asyncio.TimerHandle] = []
 
 
 class KeyWant(NamedTuple):
@@ -59,19 +71,21 @@ class StagingMap(MapContents):
         # Parts have a queue of their own: a whole put may be waiting for the room that only the last part can free.
         self._part_producers: WaitQueue[Put, None] = WaitQueue(room, self._settle)
         self._replacers: WaitersByKey[Put, None] = WaitersByKey()  # those of the producers that replace
-        self._consumers: WaitQueue[Batch, list[Item]] = WaitQueue(room, self._settle)
-        self._key_consumers: dict[int, WaitQueue[KeyWant, list[Item]]] = {}
+        self._consumers: WaitQueue[Batch, list[Part]] = WaitQueue(room, self._settle)
+        self._key_consumers: dict[int, WaitQueue[KeyWant, list[Part]]] = {}
         self._keys_to_serve: deque[int] = deque()
+        self._last_layout: object = None
+        self._last_type: object = None
 
     def waiting_producers(self) -> Iterator[Waiter[Put, None]]:
-        yield from self._producers
-        yield from self._part_producers
+        yield from self._producers.waiters()
+        yield from self._part_producers.waiters()
 
-    def waiting_consumers(self) -> Iterator[tuple[int | None, Waiter[Any, list[Item]]]]:
+    def waiting_consumers(self) -> Iterator[tuple[int | None, Waiter[Any, list[Part]]]]:
         """Each, after the key that it waits for."""
-        yield from ((None, waiter) for waiter in self._consumers)
+        yield from ((None, waiter) for waiter in self._consumers.waiters())
         for key, queue in list(self._key_consumers.items()):
-            yield from ((key, waiter) for waiter in queue)
+            yield from ((key, waiter) for waiter in queue.waiters())
 
     def count_waiters(self) -> tuple[int, int]:
         """Producers, then consumers."""
@@ -98,98 +112,119 @@ class StagingMap(MapContents):
         for name, value in new.items():
             setattr(self, name, value)
         if new.get("ordered"):
-            self._order_by_key()
+            self.store.order_by_key()
         self._settle()
         return True
 
-    async def put(
-        self, items: Sequence[Item], timeout: float | None, *, keep_first: bool = False, replace: bool = False
-    ) -> None:
-        """Admits all of the items or none, and gives a key to each that has none. Only whole items can replace."""
-        put = Put(items, sum([item.nbytes for item in items]), not items[0].whole, keep_first, replace)
+    def put(self, put: Put, timeout: float | None) -> Coroutine[Any, Any, None] | None:
+        """Admits all of the items or none, and gives a key to each that has none. What it returns is to be awaited."""
         queue = self._part_producers if put.in_parts else self._producers
         check(self, put)
-        tensors = tensors_of(items)
-        self.account.hold_all(tensors)
+        self._hold(put.entries)
         if (not queue or self._may_pass(put)) and has_room(self, put):
             self._admit(put)
             self._settle()
-            return
-        try:
-            waiter = queue.park(put)
-            with self._replacers.noting(waiter, [item.key for item in items] if replace else ()):
-                self._settle()
-                await waiter.outcome(timeout, self._timed_out(timeout, "had no room"))
-        except BaseException:
-            self.account.release_all(tensors)
-            raise
+            return None
+        return self._wait_for_room(queue, put, timeout)
 
     def put_back(self, items: Sequence[Item]) -> None:
         """Undoes a pop: whatever the map's limits, the items go ahead of all others."""
-        check_keys(self, Put(items, 0, False, False, False))
-        self.account.hold_all(tensors_of(items))
+        keys = keys_of(items)
+        check_keys(self, Put(items, len(items), 0, keys))
+        self._hold(items)
         if self.journal is not None:
-            self.journal.before_change([item.key for item in items])
+            self.journal.before_change(keys)
         self.last_version = CLOCK.next()
         self.total_popped = max(0, self.total_popped - len(items))
-        first = min([0, *self._ranks[:1], *[item.rank for item in self.claimed.values()]]) - len(items)
-        for rank, item in enumerate(items, first):
+        for rank, item in enumerate(items, self.store.first_rank() - len(items)):
             item.rank, item.version = item.key if self.ordered else rank, self.last_version
-            self.nbytes += item.nbytes
-            self._note_key(item.key)
-            self.offer(item)
+            self.note_key(item.key)
+            self.store.add(item)
+        self._announce(items)
         self._settle()
 
     async def peek(self, key: int, timeout: float | None, newer_than: int = 0) -> Item:
         if not CLOCK.has_reached(newer_than):  # it is of a clock that was ahead, so to wait could miss newer items
             newer_than = 0
-        item = self.ready.get(key)
-        if item is not None and item.version > newer_than:
-            return item
-        return await self._wait_for_key(key, KeyWant(False, newer_than), timeout)
+        found = self.store.find_ready(key)
+        if found is None or found.version <= newer_than:
+            found = await self._wait_for_key(key, KeyWant(False, newer_than), timeout)
+        return found.item()
 
-    async def claim_key(self, key: int, timeout: float | None) -> Item:
-        item = self.ready.get(key)
-        return self._claim(item) if item else await self._wait_for_key(key, KeyWant(True), timeout)
+    async def peek_many(self, keys: Sequence[int], timeout: float | None) -> list[Part]:
+        """Returns in a moment at which all of them are there."""
+        started = time.monotonic()
+        while True:
+            waited, found = False, []
+            for key in keys:
+                if (part := self.store.find_ready(key)) is not None:
+                    found.append(part)
+                else:
+                    waited, left = True, timeout and max(0.0, started + timeout - time.monotonic())
+                    await self._wait_for_key(key, KeyWant(False), left, timeout)
+            if not waited:
+                return found
 
-    async def claim(self, least: int, most: int, timeout: float | None) -> list[Item]:
-        """The first `most` items in the map's order, once there are `least`."""
-        if not self._consumers and len(self.ready) >= least:
-            return self._claim_first(most)
-        check_count(self, least)
-        waiter = self._consumers.park(Batch(least, most))
-        self._settle()
-        wanted = "no item" if least == 1 else f"fewer than {least} items"
-        return await waiter.outcome(timeout, self._timed_out(timeout, f"had {wanted} to give"), self.give_back)
+    async def claim_key(self, key: int, timeout: float | None) -> Part:
+        found = self.store.find_ready(key)
+        return self.store.claim(found) if found else await self._wait_for_key(key, KeyWant(True), timeout)
 
-    def commit(self, items: Sequence[Item]) -> None:
+    async def claim(self, least: int, most: int, timeout: float | None, linger: float | None = None) -> list[Part]:
+        """The first `most` items in the map's order, once there are `least`, and it has lingered for more."""
+        if not self._consumers and self.store.size >= (most if linger else least):
+            return self.store.claim_first(most)
+        if least > 1:
+            check_count(self, least)
+        want = Batch(least, most, 0 if timeout == 0 else linger or 0)
+        waiter = self._consumers.park(want)
+        if self.store.size or self.closed or self._producers:
+            self._settle()
+        if want.linger and timeout:  # set before the timeout's own timer, and so due before it
+            want.timers.append(asyncio.get_running_loop().call_later(timeout, self._stop_lingering, want))
+        try:
+            return await waiter.outcome(timeout, lambda: self._timed_out(timeout, _lack(least)), self.give_back)
+        finally:
+            for timer in want.timers:
+                timer.cancel()
+
+    def commit(self, parts: Sequence[Part], count: int | None = None) -> None:
+        """With a `count`, it gives back the items after the first so many."""
+        if count is not None:
+            parts, rest = split(parts, count)
+            self.give_back(rest)
         if self.journal is not None:
-            self.journal.before_commit(items)
-        for item in items:
-            if self._unclaim(item):
-                self._drop(item)
-                self.total_popped += 1
-        self._settle()
+            self.journal.before_commit(parts)
+        store = self.store
+        for part in parts:
+            if (claimed := store.still_claimed(part)) is not None:
+                self.total_popped += claimed.count
+                if self.closed:
+                    self._announce_keys([claimed])
+                store.remove(claimed)
+        if self._room.count:
+            self._settle()
 
     def commit_fields(self, item: Item, positions: Sequence[int]) -> None:
-        """Removes some fields of a claimed item, and gives the rest back."""
-        if len(positions) == len(item.fields):
+        """Removes some fields of a claimed item that is not packed, and gives the rest back."""
+        fields = item.tensors()
+        if len(positions) == len(fields):
             self.commit([item])
-        elif self.claimed.get(item.key) is item:
+        elif self.store.still_claimed(item):
             if self.journal is not None:
                 self.journal.before_change([item.key])
-            removed = [item.fields[position] for position in positions]
-            item.fields = {position: tensor for position, tensor in item.fields.items() if position not in positions}
+            removed = [fields[position] for position in positions]
+            item.fields = {position: tensor for position, tensor in fields.items() if position not in positions}
             size = sum(map(size_of, removed))
             item.nbytes -= size
-            self.nbytes -= size
+            self.store.nbytes -= size
             self.account.release_all(removed)
             self.give_back([item])
 
-    def give_back(self, items: Iterable[Item]) -> None:
-        for item in items:
-            if self._unclaim(item):
-                self.offer(item)
+    def give_back(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if (claimed := self.store.still_claimed(part)) is not None:
+                self._announce([claimed])
+                self.store.give_back(claimed)
         self._settle()
 
     def close(self) -> None:
@@ -213,17 +248,12 @@ class StagingMap(MapContents):
         if self.journal is not None:
             self.journal.before_destroy()
         self.deleted = True
-        self._remove_all().free()
+        jobs.start(self._remove_all().free())
         waiters: list[Waiter[Any, Any]] = [waiter for _, waiter in self.waiting_consumers()]
         waiters += self.waiting_producers()
         for waiter in waiters:
             waiter.fail(Aborted(f"{self.label} was deleted while this call waited", "MAP_DELETED"))
         self._key_consumers.clear()
-
-    def offer(self, item: Item) -> None:
-        super().offer(item)
-        if item.key in self._key_consumers:
-            self._keys_to_serve.append(item.key)
 
     def settle(self) -> None:
         self._keys_to_serve.extend(self._key_consumers)
@@ -231,8 +261,6 @@ class StagingMap(MapContents):
 
     def _settle(self) -> None:
         """Serves every waiter that can be served. Each one served may make way for another."""
-        if not self._room.count and not self._keys_to_serve:
-            return
         if self.journal is not None and self._room.count:
             self.journal.before_serving()
         while True:
@@ -249,11 +277,11 @@ class StagingMap(MapContents):
 
     def _serve_key(self, key: int) -> None:
         """One that waits for a newer version holds up nobody behind it."""
-        for waiter in self._key_consumers.get(key, ()):
-            item = self.complete_item(key)
-            if item is not None and item.version > waiter.want.newer_than:
-                if key in self.ready:
-                    waiter.serve([self._claim(item) if waiter.want.claims else item])
+        for waiter in list(self._key_consumers.get(key, ())):
+            found = self.store.find(key)
+            if found is not None and found.version > waiter.want.newer_than:
+                if not found.claimed:
+                    waiter.serve([self.store.claim(found) if waiter.want.claims else found])
             elif self.closed:
                 waiter.fail(OutOfRange(f"{self.label} is closed, and has no {_wanted(key, waiter.want)}", "MAP_CLOSED"))
         self._forget_if_unwanted(key)
@@ -264,13 +292,27 @@ class StagingMap(MapContents):
 
     def _serve_consumer(self) -> bool:
         waiter = self._consumers.first
-        if len(self.ready) >= (1 if self.closed else waiter.want.least):
-            waiter.serve(self._claim_first(waiter.want.most))
-        elif self.closed and not self.claimed:  # a claimed item may yet come back
+        want, size = waiter.want, self.store.size
+        if size >= (1 if self.closed else want.least):
+            if want.linger and size < want.most and self._may_grow():
+                if not want.lingering:
+                    want.lingering = True
+                    want.timers.append(waiter.get_loop().call_later(want.linger, self._stop_lingering, want))
+                return False
+            waiter.serve(self.store.claim_first(want.most))
+        elif self.closed and not self.store.taken:  # a claimed item may yet come back
             waiter.fail(OutOfRange(f"{self.label} is closed and empty", "MAP_CLOSED"))
         else:
             return False
         return True
+
+    def _may_grow(self) -> bool:
+        full = self.capacity and self.store.size + self.store.taken >= self.capacity
+        return not (self.closed or full or (self._producers and not has_room(self, self._producers.first.want)))
+
+    def _stop_lingering(self, want: Batch) -> None:
+        want.linger = 0
+        self._settle()
 
     def _serve_producer(self, waiter: Waiter[Put, None]) -> bool:
         try:
@@ -286,17 +328,14 @@ class StagingMap(MapContents):
         return True
 
     def _serve_replacer(self) -> bool:
-        for present in (self.ready, self.claimed):
-            for waiter in self._replacers.firsts(present):
-                if self._may_pass(waiter.want, waiter) and self._serve_producer(waiter):
-                    return True
-        return False
+        store = self.store
+        few = store.all_keys() if store.size + store.taken < len(self._replacers) else None
+        passing = (waiter for waiter in self._replacers.firsts(store.find, few) if self._may_pass(waiter.want, waiter))
+        return any(map(self._serve_producer, passing))
 
     def _may_pass(self, put: Put, waiter: Waiter[Put, None] | None = None) -> bool:
         """A replace that adds no item passes blocked producers, but no earlier replace, which would then undo it."""
-        return put.replace and all(
-            self.complete_item(item.key) and self._replacers.first(item.key) is waiter for item in put.items
-        )
+        return put.replace and all(self.store.find(key) and self._replacers.first(key) is waiter for key in put.keys)
 
     def _fail_starved_consumer(self) -> bool:
         """Fails a consumer that wants more items than will ever be in the map together."""
@@ -306,11 +345,11 @@ class StagingMap(MapContents):
         except InvalidArgument as error:
             waiter.fail(error)
             return True
-        if not self._producers or self.claimed or self.incomplete:
+        if not self._producers or self.store.taken or self.incomplete:
             return False
         waiter.fail(
             ResourceExhausted(
-                f"{self.label} cannot gather {waiter.want.least} items: it holds {len(self.ready)} "
+                f"{self.label} cannot gather {waiter.want.least} items: it holds {self.store.size} "
                 f"({format_bytes(self.nbytes)}), and the next put does not fit its capacity={self.capacity or 0} and "
                 f"memory_limit={self.memory_limit or 0}; ask for fewer, or use a map with higher limits",
                 "MAP_LIMIT",
@@ -318,44 +357,76 @@ class StagingMap(MapContents):
         )
         return True
 
-    async def _wait_for_key(self, key: int, want: KeyWant, timeout: float | None) -> Item:
+    async def _wait_for_key(self, key: int, want: KeyWant, timeout: float | None, stated: float | None = None) -> Part:
         queue = self._key_consumers.get(key) or WaitQueue(self._room, lambda: self._forget_if_unwanted(key))
         waiter = queue.park(want)
         self._key_consumers[key] = queue
         if self.closed:
             self._serve_key(key)
-        expired = self._timed_out(timeout, f"had no complete {_wanted(key, want)}")
+        expired = functools.partial(self._timed_out, stated or timeout, f"had no complete {_wanted(key, want)}")
         return (await waiter.outcome(timeout, expired, self.give_back if want.claims else None))[0]
 
-    def _timed_out(self, timeout: float | None, what: str) -> Callable[[], Error]:
-        return lambda: DeadlineExceeded(f"{self.label} {what} within the timeout of {timeout:.3g} s")
+    def _timed_out(self, timeout: float | None, what: str) -> Error:
+        return DeadlineExceeded(f"{self.label} {what} within the timeout of {timeout:.3g} s")
+
+    def _hold(self, entries: Sequence[Item | Block]) -> None:
+        for position, entry in enumerate(entries):
+            if type(entry) is Item and (entry.layout is not self._last_layout or entry.row_type is not self._last_type):
+                # It may be the only item that has them.
+                self._last_layout, self._last_type = entry.layout, entry.row_type
+                entry.overhead += 8 * len(entry.layout.encoded) + 200 * len(entry.layout.names)
+            try:
+                entry.hold(self.account)
+            except ResourceExhausted:
+                self._release(entries[:position])
+                raise
+
+    def _release(self, entries: Sequence[Item | Block]) -> None:
+        for entry in entries:
+            entry.release(self.account)
+
+    async def _wait_for_room(self, queue: WaitQueue[Put, None], put: Put, timeout: float | None) -> None:
+        try:
+            waiter = queue.park(put)
+            with self._replacers.noting(waiter, put.keys if put.replace else ()):
+                self._settle()
+                await waiter.outcome(timeout, lambda: self._timed_out(timeout, "had no room"))
+        except BaseException:
+            self._release(put.entries)
+            raise
 
     def _admit(self, put: Put) -> None:
         if self.journal is not None:
-            self.journal.before_change([item.key for item in put.items])
-        self.nbytes += put.nbytes
+            self.journal.before_change(put.keys)
         self.last_version = CLOCK.next()
-        for item in put.items:
-            if item.key is not None:
-                self._note_key(item.key)
-        if put.in_parts:
-            self._add_part(put.items[0])
-            return
-        for item in put.items:
-            if item.key is None:
-                item.key = self._choose_key()
-            self._add_whole(item, self.drop_key(item.key) if put.replace else None)
+        if put.keys:
+            self.note_key(max(filter(CHOSEN_KEYS_END.__gt__, put.keys), default=-1))
+        for entry in put.entries:
+            if type(entry) is Block:
+                self._add_block(entry)
+            elif put.in_parts:
+                self._add_part(entry)
+            elif put.keep_first:
+                self._add_unless_there(entry)
+            else:
+                if entry.key is None:
+                    entry.key = self._choose_key()
+                self._add(entry, self.drop_key(entry.key) if put.replace else None)
         if self.journal is not None:
-            self.journal.after_put(put.items)
+            self.journal.after_put(keys_of(put.entries))
+        self._announce(put.entries)
 
-    def _unclaim(self, item: Item) -> bool:
-        """False if a clear or a replace has dropped it meanwhile."""
-        if self.claimed.get(item.key) is not item:
-            return False
-        del self.claimed[item.key]
-        if self.closed:
-            self._keys_to_serve.append(item.key)
-        return True
+    def _announce(self, entries: Sequence[Part | Block]) -> None:
+        """These items may have become ready."""
+        if self._key_consumers:
+            self._announce_keys(entries)
+
+    def _announce_keys(self, entries: Sequence[Part | Block]) -> None:
+        self._keys_to_serve.extend(filter(self._key_consumers.__contains__, keys_of(entries)))
+
+
+def _lack(least: int) -> str:
+    return "had no item to give" if least == 1 else f"had fewer than {least} items to give"
 
 
 def _wanted(key: int, want: KeyWant) -> str:

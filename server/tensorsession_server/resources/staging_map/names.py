@@ -7,16 +7,23 @@ name has either those, on its owner, or a partition on each shard.
 
 from __future__ import annotations
 
-from typing import TypeAlias, TypeVar
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
-from tensorsession._protocol.messages import MapStats
+from tensorsession._protocol.dtypes import TO_WIRE
+from tensorsession._protocol.messages import MapField, MapStats
 from tensorsession._protocol.placement import NO_PARTITION, PARTITIONED, shard_of_map
+from tensorsession._protocol.stacks import MAX_LISTED_FIELDS, merged_fields
 from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition
 from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.partition import Partition
+from tensorsession_server.resources.staging_map.store import Store
 
+_SAMPLE = 32
+_LONGEST_FIELD_NAME = 200
 M = TypeVar("M", bound=StagingMap)
 # Capacity, memory limit, ordered and durable, as a call states them.
 Settings: TypeAlias = tuple[int | None, int | None, bool | None, bool | None]
@@ -55,7 +62,7 @@ def open_partition(containers: Containers, container: str, name: str, create: Se
     if create is None or containers.shard is None:
         raise FailedPrecondition(f"this server has no partition of {_label(container, name)}", NO_PARTITION)
     wholes = find_maps(containers, container, name)
-    if any(whole.all_keys() or whole.closed for whole in wholes):
+    if any(whole.store.size or whole.store.taken or whole.incomplete or whole.closed for whole in wholes):
         raise FailedPrecondition(
             f"{_label(container, name)} is on one shard, and has items or is closed, so it cannot be partitioned now; "
             "state partitioned=True before the first put, or clear the map first",
@@ -113,7 +120,7 @@ def create_map(containers: Containers, kind: type[M], container: str, name: str)
     return made
 
 
-def describe_map(staging: StagingMap, container: str, name: str) -> MapStats:
+def describe_map(staging: StagingMap, container: str, name: str, most_fields: int = MAX_LISTED_FIELDS) -> MapStats:
     producers, consumers = staging.count_waiters()
     return MapStats(
         container=(container or DEFAULT_CONTAINER) if name else "",
@@ -124,15 +131,32 @@ def describe_map(staging: StagingMap, container: str, name: str) -> MapStats:
         durable=bool(staging.durable),
         partitioned=isinstance(staging, Partition),
         closed=staging.closed,
-        size=len(staging.ready),
+        size=staging.store.size,
         incomplete_size=len(staging.incomplete),
-        taken=len(staging.claimed),
+        taken=staging.store.taken,
         held_bytes=staging.nbytes,
         waiting_producers=producers,
         waiting_consumers=consumers,
         total_put=staging.total_put,
         total_popped=staging.total_popped,
+        fields=merged_fields(_sampled_fields(staging.store, most_fields))[:most_fields],
     )
+
+
+def _sampled_fields(store: Store, most: int) -> Iterator[MapField]:
+    """Of the singles and the chunks that came first."""
+    chunks = [block.chunk for block in islice(store.blocks, _SAMPLE)]
+    kinds: dict[Any, None] = {
+        (chunk.layout, *[(each.dtype, each.shape[1:]) for each in chunk.columns[:most]]): None for chunk in chunks
+    }
+    for item in islice(store.singles.values(), _SAMPLE):
+        if item.row_type is not None:
+            kinds[(item.layout, *[(dtype, shape) for shape, dtype, _ in item.row_type.fields[:most]])] = None
+        elif item.whole:
+            kinds[(item.layout, *[(each.dtype, each.shape) for each in islice(item.tensors().values(), most)])] = None
+    for layout, *specs in kinds:
+        for position, (dtype, shape) in enumerate(specs):
+            yield MapField(layout.path(position)[:_LONGEST_FIELD_NAME], TO_WIRE[dtype], shape)
 
 
 def _label(container: str, name: str) -> str:

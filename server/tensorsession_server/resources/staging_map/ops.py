@@ -8,10 +8,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tensorsession._protocol.dtypes import RESOURCE, VARIANT, Array, DType, dtype_name
+from tensorsession._protocol.layouts import unnamed
 from tensorsession.errors import InvalidArgument
+from tensorsession_server import jobs
 from tensorsession_server.memory.values import compact
-from tensorsession_server.resources.staging_map.items import Item, Layout
+from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.puts import Put
+from tensorsession_server.resources.staging_map.store import Part
 
 _WITH_KEY = "Stage", "Peek", "Unstage"
 _WITH_INDICES = *_WITH_KEY, "UnstageNoKey"
@@ -74,23 +78,26 @@ class MapOpResult(NamedTuple):
 class Unstaging:
     """An item that an unstage has claimed, and the fields that it is to remove."""
 
-    def __init__(self, staging: StagingMap, item: Item, op: MapOp) -> None:
+    def __init__(self, staging: StagingMap, claimed: Part, op: MapOp) -> None:
+        item = staging.store.unpacked(claimed) if staging.store.still_claimed(claimed) else claimed.item()
         try:
             self._positions = _positions(item, op)
         except InvalidArgument:
             staging.give_back([item])
             raise
         self.item = item
-        self.result = MapOpResult(item.key, [item.fields[position] for position in self._positions])
+        self.result = MapOpResult(item.key, [item.tensors()[position] for position in self._positions])
         self.journal = staging.journal
         self._staging = staging
 
     def give_back(self, items: Sequence[Item]) -> None:
         self._staging.give_back(items)
 
-    def commit(self, items: Sequence[Item]) -> None:
-        for item in items:
-            self._staging.commit_fields(item, self._positions)
+    def commit(self, items: Sequence[Item], count: int | None = None) -> None:
+        if count == 0:
+            self.give_back(items)
+        else:
+            self._staging.commit_fields(self.item, self._positions)
 
 
 async def begin_unstage(staging: StagingMap, op: MapOp) -> Unstaging:
@@ -102,28 +109,31 @@ async def apply(staging: StagingMap, op: MapOp) -> MapOpResult:
     """`op` has passed its check."""
     if op.action == "Stage":
         fields = dict(zip(op.indices, map(compact, op.values), strict=True))
-        await staging.put([Item(op.key, Layout.unnamed(len(op.dtypes)), fields)], None, keep_first=True)
+        item = Item.of(op.key, unnamed(len(op.dtypes)), fields)
+        if waiting := staging.put(Put([item], 1, item.nbytes, [item.key], not item.whole, keep_first=True), None):
+            await waiting
     elif op.unstages:
         unstaging = await begin_unstage(staging, op)
         unstaging.commit([unstaging.item])
         return unstaging.result
     elif op.key is not None:
         item = await staging.peek(op.key, None)
-        return MapOpResult(item.key, [item.fields[position] for position in _positions(item, op)])
+        fields = item.tensors()
+        return MapOpResult(item.key, [fields[position] for position in _positions(item, op)])
     elif op.action == "Clear":
-        staging.clear().free()
+        jobs.start(staging.clear().free())
     else:
-        return MapOpResult(len(staging.ready if op.action == "Size" else staging.incomplete))
+        return MapOpResult(staging.store.size if op.action == "Size" else len(staging.incomplete))
     return MapOpResult()
 
 
 def _positions(item: Item, op: MapOp) -> list[int]:
     """Where the components are in the item, once each is known to be there and of its dtype."""
-    order = item.layout.positions()
+    order, fields = item.layout.positions(), item.tensors()
     if op.indices[-1] >= len(order):
         raise InvalidArgument(f"item {item.key} has {len(order)} components, so there is no index {op.indices[-1]}")
     for component, dtype in zip(op.indices, op.dtypes, strict=True):
-        tensor = item.fields.get(order[component])
+        tensor = fields.get(order[component])
         if tensor is None:
             raise InvalidArgument(f"component {component} of item {item.key} has been removed already")
         if tensor.dtype != dtype:

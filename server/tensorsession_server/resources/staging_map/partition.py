@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tensorsession._protocol.placement import first_key_of_shard
+from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.placement import first_key_of_shard, first_keys_of_shard
 from tensorsession.errors import DeadlineExceeded
 from tensorsession.v1 import cluster_pb2 as pb
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.blocks import Block
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.puts import check_count
+from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.waiting import Waiter, WaitingRoom, WaitQueue
 
 # A watcher that was woken for an item has this long to claim it, before the next is woken.
@@ -41,50 +43,54 @@ class Partition(StagingMap):
     @property
     def phase(self) -> pb.PartitionPhase:
         if self.closed:
-            return pb.PARTITION_PHASE_CLOSED if self.ready or self.claimed else pb.PARTITION_PHASE_DRAINED
-        jammed = self._producers and not (self.claimed or self.incomplete)
+            return pb.PARTITION_PHASE_CLOSED if self.store.size or self.store.taken else pb.PARTITION_PHASE_DRAINED
+        jammed = self._producers and not (self.store.taken or self.incomplete)
         return pb.PARTITION_PHASE_JAMMED if jammed else pb.PARTITION_PHASE_UNSPECIFIED
 
     async def watch(self, least: int, phase: int, timeout: float | None) -> None:
         """Returns when there are `least` items, in another phase, or after the timeout."""
-        if len(self.ready) < least and self.phase == phase:
+        if self.store.size < least and self.phase == phase:
             with contextlib.suppress(DeadlineExceeded):
                 await self._watchers.park(Watch(least, phase)).outcome(timeout, DeadlineExceeded)
 
-    async def claim(self, least: int, most: int, timeout: float | None) -> list[Item]:
+    async def claim(self, least: int, most: int, timeout: float | None, linger: float | None = None) -> list[Part]:
         check_count(self, least)
-        if len(self.ready) < least:
+        if self.store.size < least:
             raise DeadlineExceeded(f"this partition of {self.label} has fewer than {least} items")
-        return self._claim_first(most)
+        return self.store.claim_first(most)
 
-    def offer(self, item: Item) -> None:
-        super().offer(item)
-        self._wakes_due += bool(self._watchers)
+    def _announce(self, entries: Sequence[Part | Block]) -> None:
+        super()._announce(entries)
+        if self._watchers:
+            self._wakes_due += sum([entry.count for entry in entries])
 
-    def waiting_consumers(self) -> Iterator[tuple[int | None, Waiter[Any, list[Item]]]]:
+    def waiting_consumers(self) -> Iterator[tuple[int | None, Waiter[Any, list[Part]]]]:
         yield from super().waiting_consumers()
-        yield from ((None, waiter) for waiter in self._watchers)
+        yield from ((None, waiter) for waiter in self._watchers.waiters())
 
     def count_waiters(self) -> tuple[int, int]:
         """A watcher waits on every shard, and is counted on one."""
         producers, consumers = super().count_waiters()
         return producers, consumers + (len(self._watchers) if self._shard == 0 else 0)
 
-    def _choose_key(self) -> int:
-        while True:
-            key = first_key_of_shard(self.next_key, self._shard, self._shards)
-            self.next_key = key + 1
-            if self.complete_item(key) is None and key not in self.incomplete:
-                return key
+    def _next_key(self) -> int:
+        key = first_key_of_shard(self.next_key, self._shard, self._shards)
+        self.next_key = key + 1
+        return key
+
+    def _next_keys(self, count: int) -> Array:
+        keys = first_keys_of_shard(self.next_key, self._shard, self._shards, count)
+        self.next_key = int(keys[-1]) + 1
+        return keys
 
     def _settle(self) -> None:
         """Wakes one watcher for each new item, and not all, of which all but one would come in vain."""
         super()._settle()
         due, self._wakes_due, phase = self._wakes_due, 0, self.phase
-        for waiter in self._watchers:
+        for waiter in self._watchers.waiters():
             if waiter.want.phase != phase:
                 waiter.serve(None)
-            elif len(self.ready) >= waiter.want.least:
+            elif self.store.size >= waiter.want.least:
                 if due:
                     due -= 1
                     waiter.serve(None)

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import AlreadyExists, Error, FailedPrecondition, InvalidArgument, ResourceExhausted
-from tensorsession_server.resources.staging_map.contents import MapContents
-from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.contents import CHOSEN_KEYS_END, MapContents
 
 
-class Put(NamedTuple):
-    """Whole items, or one part of one."""
+class Put(Struct, gc=False):
+    """Whole items and blocks, or one part of an item. Only single items can replace."""
 
-    items: Sequence[Item]
+    entries: Sequence[Any]
+    count: int
     nbytes: int
-    in_parts: bool
+    # Those that it states.
+    keys: Sequence[int]
+    in_parts: bool = False
+    replace: bool = False
     # A graph op's put of a key that is there succeeds and is dropped. Any other is refused, unless it replaces.
-    keep_first: bool
-    replace: bool
+    keep_first: bool = False
 
 
 def closed_to_puts(contents: MapContents) -> Error:
@@ -36,13 +41,13 @@ def check_count(contents: MapContents, count: int) -> None:
 
 
 def check_size(contents: MapContents, put: Put) -> None:
-    check_count(contents, len(put.items))
+    check_count(contents, put.count)
     if not contents.memory_limit:
         return
-    key = put.items[0].key
-    size = put.nbytes + (contents.incomplete[key].nbytes if put.in_parts and key in contents.incomplete else 0)
+    earlier = contents.incomplete.get(put.keys[0]) if put.in_parts else None
+    size = put.nbytes + (earlier.nbytes if earlier else 0)
     if size > contents.memory_limit:
-        what = "the batch" if len(put.items) > 1 else "the item" if key is None else f"item {key}"
+        what = "the batch" if put.count > 1 else f"item {put.keys[0]}" if put.keys else "the item"
         raise ResourceExhausted(
             f"{what} ({format_bytes(size)}) can never fit in {contents.label}, whose memory_limit is "
             f"{format_bytes(contents.memory_limit)}; stage less at a time, or use a map with a higher limit",
@@ -53,39 +58,39 @@ def check_size(contents: MapContents, put: Put) -> None:
 def check(contents: MapContents, put: Put) -> None:
     if contents.closed:
         raise closed_to_puts(contents)
-    if put.in_parts and put.items[0].key in contents.incomplete:
-        contents.incomplete[put.items[0].key].placed(put.items[0])
-    check_size(contents, put)
-    if not put.keep_first:
+    if put.in_parts and put.keys[0] in contents.incomplete:
+        contents.incomplete[put.keys[0]].joined(put.entries[0])
+    if contents.capacity or contents.memory_limit:
+        check_size(contents, put)
+    if put.keys and not put.keep_first:
         check_keys(contents, put)
 
 
 def check_keys(contents: MapContents, put: Put) -> None:
-    seen = set()
-    for item in put.items:
-        key = item.key
-        if key is None:
-            continue
-        if key in seen:
-            raise AlreadyExists(f"key {key} is twice in the batch; give each item a key of its own", "KEY_EXISTS")
-        there = key in contents.ready or key in contents.claimed or (key in contents.incomplete and not put.in_parts)
-        if there and not put.replace:
-            raise AlreadyExists(
-                f"key {key} is in {contents.label} already; pop it first, replace it, or use another key", "KEY_EXISTS"
-            )
-        seen.add(key)
+    keys = list(put.keys)
+    if len(keys) > 1 and len(set(keys)) < len(keys):
+        key = Counter(keys).most_common(1)[0][0]
+        raise AlreadyExists(f"key {key} is twice in the batch; give each item a key of its own", "KEY_EXISTS")
+    if put.replace or not keys or (min(keys) >= contents.next_key and max(keys) < CHOSEN_KEYS_END):
+        return
+    there = contents.store.any_of(keys)
+    if there is None and contents.incomplete and not put.in_parts:
+        there = next(filter(contents.incomplete.__contains__, keys), None)
+    if there is not None:
+        raise AlreadyExists(
+            f"key {there} is in {contents.label} already; pop it first, replace it, or use another key", "KEY_EXISTS"
+        )
 
 
 def has_room(contents: MapContents, put: Put) -> bool:
     """A replace counts for what it adds, so one that adds nothing fits a map that is full, or over a later limit."""
-    count, size = 0 if put.in_parts else len(put.items), put.nbytes
-    if put.replace:
-        for item in put.items:
-            old, parts = contents.complete_item(item.key), contents.incomplete.get(item.key)
-            count -= old is not None
-            size -= sum([each.nbytes for each in (old, parts) if each])
+    if not (contents.capacity or contents.memory_limit):
+        return True
+    store, count, size = contents.store, 0 if put.in_parts else put.count, put.nbytes
+    for key in put.keys if put.replace else ():
+        old, parts = store.find(key), contents.incomplete.get(key)
+        count -= old is not None
+        size -= sum([each.nbytes for each in (old, parts) if each])
     if contents.memory_limit and contents.nbytes + size > contents.memory_limit and (size > 0 or not put.replace):
         return False
-    return (
-        not contents.capacity or not count or len(contents.ready) + len(contents.claimed) + count <= contents.capacity
-    )
+    return not contents.capacity or not count or store.size + store.taken + count <= contents.capacity

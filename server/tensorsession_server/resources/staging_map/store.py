@@ -1,0 +1,330 @@
+"""The complete items of a staging map, by key and in their order. Nothing here waits, refuses or tells anyone."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorsession._protocol.dtypes import Array
+from tensorsession_server.memory.chunks import Chunk
+from tensorsession_server.memory.ledger import Account
+from tensorsession_server.resources.staging_map.blocks import CLAIMED, GONE, READY, Block, KeyIndex, Span
+from tensorsession_server.resources.staging_map.items import Item
+
+# One item, or several that lie together.
+Part: TypeAlias = Item | Span
+
+# Once this many single items are waiting, each run of small ones that are alike becomes a chunk.
+_SEALED_ITEMS, _LEAST_RUN, _MOST_SEALED_BYTES = 256, 32, 4096
+# Long enough for a consumer that is working through a chunk to finish it.
+_COMPACTION_SECONDS = 0.25
+_BYTES_PER_TURN = 16 * 1024**2
+_ITEMS_PER_TURN, _BLOCK_COST = 6000, 20
+
+
+class Store:
+    """What is added has been put on the ledger. A claimed item keeps its key, its rank and its room."""
+
+    def __init__(self, account: Account, *, ordered: bool = False) -> None:
+        self.size = 0  # of items that are ready
+        self.taken = 0
+        self.nbytes = 0
+        self.ordered = ordered  # then a rank is a key
+        self.singles: dict[int, Item] = {}
+        self.blocks: dict[Block, None] = {}
+        self._account = account
+        self._index = KeyIndex()
+        # Each single that is ready, and each block at the rank of its first row that is.
+        self._by_rank: dict[int, Item | Block] = {}
+        self._ranks: list[int] = []  # a heap, in which ranks that have left `_by_rank` linger
+        self._unsealed = 0
+        self._sparse: dict[Block, None] = {}
+        self._compaction: asyncio.TimerHandle | None = None
+
+    def find(self, key: int) -> Part | None:
+        return self.singles.get(key) or (self._index.find(key) if self.blocks else None)
+
+    def find_ready(self, key: int) -> Part | None:
+        found = self.find(key)
+        return None if found is None or found.claimed else found
+
+    def any_of(self, keys: list[int]) -> int | None:
+        """One that it has."""
+        if not self.singles.keys().isdisjoint(keys):
+            return next(filter(self.singles.__contains__, keys))
+        return self._index.any_of(keys)
+
+    def all_keys(self) -> list[int]:
+        in_blocks = (block.keys[block.marks != GONE].tolist() for block in self.blocks)
+        return [*self.singles, *(key for keys in in_blocks for key in keys)]
+
+    def ready_keys(self) -> Iterator[tuple[Array, Array]]:
+        """With their ranks, in pieces. The state is read now, so the pieces may be made on another thread."""
+        singles = [item for item in self.singles.values() if not item.claimed]
+        keys, ranks = list(map(attrgetter("key"), singles)), list(map(attrgetter("rank"), singles))
+        blocks = [(block.keys, block.ranks, bytes(block.states)) for block in self.blocks]
+
+        def pieces() -> Iterator[tuple[Array, Array]]:
+            yield np.array(keys, np.int64), np.array(ranks, np.int64)
+            for block_keys, block_ranks, states in blocks:
+                ready = np.frombuffer(states, np.uint8) == READY
+                yield block_keys[ready], block_ranks[ready]
+
+        return pieces()
+
+    def first_rank(self) -> int:
+        """No item's is lower, nor is 0."""
+        claimed = [item.rank for item in self.singles.values() if item.claimed] if self.taken else []
+        claimed += [int(block.ranks[0]) for block in self.blocks if self.taken and CLAIMED in block.states]
+        return min([0, *self._ranks[:1], *claimed])
+
+    def add(self, item: Item) -> None:
+        self.singles[item.key] = self._by_rank[item.rank] = item
+        heappush(self._ranks, item.rank)
+        self.size += 1
+        self.nbytes += item.nbytes
+        if len(self.singles) >= _SEALED_ITEMS:
+            self._unsealed += 1
+            if self._unsealed >= _SEALED_ITEMS:
+                self._seal()
+
+    def add_block(self, block: Block) -> None:
+        self.blocks[block] = None
+        self._index.add(block)
+        self.size += block.count
+        self.nbytes += block.nbytes
+        self._queue(block)
+
+    def claim(self, part: Part) -> Part:
+        if isinstance(part, Item):
+            part.claimed = True
+            del self._by_rank[part.rank]
+        else:
+            part.block.marks[part.rows] = CLAIMED
+            self._queue(part.block)
+        self.size -= part.count
+        self.taken += part.count
+        if len(self._ranks) > 2 * len(self._by_rank) + 64:
+            self._ranks = sorted(self._by_rank)
+        return part
+
+    def claim_first(self, most: int) -> list[Part]:
+        parts: list[Part] = []
+        if most > self.size:
+            most = self.size
+        self.size -= most
+        self.taken += most
+        while most:
+            entry = self._by_rank.pop(heappop(self._ranks), None)
+            if type(entry) is Item:
+                entry.claimed = True
+                parts.append(entry)
+                most -= 1
+            elif isinstance(entry, Block):
+                while self._ranks and self._ranks[0] not in self._by_rank:
+                    heappop(self._ranks)
+                span = entry.first_ready(most, self._ranks[0] if self._ranks else None)
+                entry.marks[span.rows], entry.queued = CLAIMED, None
+                self._queue(entry)
+                parts.append(span)
+                most -= span.count
+        return parts
+
+    def still_claimed(self, part: Part) -> Part | None:
+        """None if a clear or a replace has dropped it meanwhile."""
+        if type(part) is Item:
+            return part if part.claimed and self.singles.get(part.key) is part else None
+        assert isinstance(part, Span)
+        return part.still_claimed() if part.block in self.blocks else None
+
+    def give_back(self, part: Part) -> None:
+        self.size += part.count
+        self.taken -= part.count
+        if isinstance(part, Item):
+            part.claimed, self._by_rank[part.rank] = False, part
+            heappush(self._ranks, part.rank)
+        else:
+            part.block.marks[part.rows] = READY
+            self._queue(part.block)
+            self._note_gaps(part.block)
+
+    def remove(self, part: Part) -> None:
+        """One that is claimed."""
+        self.taken -= part.count
+        if type(part) is Item:
+            del self.singles[part.key]
+            self.nbytes -= part.nbytes
+            part.release(self._account)
+            return
+        assert isinstance(part, Span)
+        block, nbytes = part.block, part.nbytes
+        block.marks[part.rows] = GONE
+        block.live -= part.count
+        block.nbytes -= nbytes
+        self.nbytes -= nbytes
+        self._account.discount(nbytes)
+        self._index.remove(part)
+        if block.live:
+            self._note_gaps(block)
+        else:
+            del self.blocks[block]
+            self._sparse.pop(block, None)
+            block.release(self._account)
+
+    def unpacked(self, part: Part) -> Item:
+        """Makes a claimed item one that has each of its tensors by itself."""
+        if isinstance(part, Item) and part.fields is not None:
+            return part
+        old = part.item()
+        item = Item.of(old.key, old.layout, {position: each.copy() for position, each in old.tensors().items()})
+        item.rank, item.version, item.claimed = old.rank, old.version, True
+        self.remove(part)
+        item.hold(self._account, force=True)
+        self.singles[item.key] = item
+        self.taken += 1
+        self.nbytes += item.nbytes
+        return item
+
+    def order_by_key(self) -> None:
+        self.ordered = True
+        for item in self.singles.values():
+            item.rank = item.key
+        self._by_rank = {key: item for key, item in self.singles.items() if not item.claimed}
+        self._ranks = sorted(self._by_rank)
+        for block in self.blocks:
+            block.ranks, block.queued = block.keys, None
+        for block in list(self.blocks):
+            self._queue(block)
+
+    def free_some(self) -> bool:
+        """Takes a store that has left its map off the ledger, a turn's worth at a time. False once all of it is."""
+        self._sparse.clear()
+        self._account.relievers.pop(self._relieve, None)
+        work = size = 0
+        while (self.singles or self.blocks) and work < _ITEMS_PER_TURN and size < 16 * _BYTES_PER_TURN:
+            entry = self.singles.popitem()[1] if self.singles else self.blocks.popitem()[0]
+            entry.release(self._account)
+            self._by_rank.pop(entry.rank if isinstance(entry, Item) else entry.queued, None)  # type: ignore[arg-type]
+            work, size = work + (1 if isinstance(entry, Item) else _BLOCK_COST), size + entry.nbytes
+        del self._ranks[-20 * _ITEMS_PER_TURN :]
+        return self._index.free_some(_ITEMS_PER_TURN) or bool(self.singles or self.blocks or self._ranks)
+
+    def _queue(self, block: Block) -> None:
+        """Keeps the order in step with a change to the block's rows."""
+        first = block.states.find(READY)
+        if first >= 0 and self.ordered and block.sorter is not None:
+            self._move(block, block.rows_in(READY))
+            return
+        rank = None if first < 0 else int(block.ranks[first])
+        if rank != block.queued:
+            if block.queued is not None:
+                del self._by_rank[block.queued]
+            if rank is not None:
+                self._by_rank[rank] = block
+                heappush(self._ranks, rank)
+            block.queued = rank
+
+    def _move(self, old: Block, rows: Array) -> None:
+        """Copies rows that are ready into a chunk of their own, in their order."""
+        rows = rows[np.argsort(old.ranks[rows])]
+        block = Block(old.chunk.gather(rows), old.keys[rows])
+        block.ranks, block.versions = old.ranks[rows], old.versions[rows]
+        self.remove(self.claim(Span(old, rows, len(rows))))
+        self._index.narrow(old)
+        block.hold(self._account, force=True)
+        self.add_block(block)
+
+    def _seal(self) -> None:
+        self._unsealed = 0
+        recent = list(islice(reversed(self.singles.values()), _SEALED_ITEMS))[::-1]
+        for (_, row_type, claimed), group in groupby(recent, attrgetter("layout.encoded", "row_type", "claimed")):
+            run = sorted(group, key=attrgetter("rank"))
+            if row_type is None or claimed or len(run) < _LEAST_RUN or row_type.nbytes > _MOST_SEALED_BYTES:
+                continue
+            chunk = Chunk(run[0].layout, row_type.columns(list(map(attrgetter("row"), run))))
+            block = Block(chunk, _column(run, "key"))
+            block.ranks, block.versions = _column(run, "rank"), _column(run, "version")
+            for item in run:
+                del self.singles[item.key], self._by_rank[item.rank]
+            self._account.remove(chunk.nbytes, sum(map(attrgetter("overhead"), run)))
+            self.size -= len(run)
+            self.nbytes -= chunk.nbytes
+            block.hold(self._account, force=True)
+            self.add_block(block)
+        if len(self._ranks) > 2 * len(self._by_rank) + 64:
+            self._ranks = sorted(self._by_rank)
+
+    def _note_gaps(self, block: Block) -> None:
+        """So that one row cannot keep a whole chunk."""
+        if 8 * block.live <= 7 * block.count and block in self.blocks:
+            self._sparse[block] = None
+            self._account.relievers[self._relieve] = None
+            if self._compaction is None:
+                self._compaction = asyncio.get_running_loop().call_later(_COMPACTION_SECONDS, self._compact)
+
+    def _compact(self) -> None:
+        self._compaction, budget = None, _BYTES_PER_TURN
+        for block in list(self._sparse):
+            if 2 * block.live <= block.count:
+                budget -= self._compact_some(block)
+                if budget < 0:
+                    self._compaction = asyncio.get_running_loop().call_later(0, self._compact)
+                    return
+        if not self._sparse:
+            self._account.relievers.pop(self._relieve, None)
+
+    def _relieve(self) -> bool:
+        """When memory is short, every gap counts."""
+        if self._sparse:
+            block = next(iter(self._sparse))
+            while block in self._sparse:
+                self._compact_some(block)
+        return bool(self._sparse)
+
+    def _compact_some(self, block: Block) -> int:
+        """Returns what that cost, as bytes."""
+        rows = block.rows_in(READY)[: max(1, _BYTES_PER_TURN * block.count // (block.chunk.nbytes + block.overhead))]
+        cost = block.chunk.size_of(rows, len(rows)) + _BYTES_PER_TURN // 64
+        if len(rows):
+            self._move(block, rows)
+        if READY in block.states:
+            return _BYTES_PER_TURN + 1
+        self._sparse.pop(block, None)  # until its claimed rows come back
+        return cost
+
+
+def _column(items: Sequence[Item], name: str) -> Array:
+    return np.fromiter(map(attrgetter(name), items), np.int64, len(items))
+
+
+def count_of(parts: Sequence[Part]) -> int:
+    return sum([part.count for part in parts])
+
+
+def keys_of(parts: Sequence[Part | Block]) -> list[int]:
+    """Those that they have so far."""
+    keys: list[int] = []
+    for part in parts:
+        if isinstance(part, Item):
+            keys += () if part.key is None else (part.key,)
+        elif part.keys is not None:
+            keys += part.keys.tolist()
+    return keys
+
+
+def split(parts: Sequence[Part], count: int) -> tuple[list[Part], list[Part]]:
+    """The first `count` items, and the rest."""
+    for position, part in enumerate(parts):
+        if count < part.count:
+            if not count or isinstance(part, Item):
+                return list(parts[:position]), list(parts[position:])
+            first, rest = part.split(count)
+            return [*parts[:position], first], [rest, *parts[position + 1 :]]
+        count -= part.count
+    return list(parts), []
