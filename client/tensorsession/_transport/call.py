@@ -26,6 +26,8 @@ class Call:
     persistent = True
     # Whether another shard would do, so that it waits for one that cannot be reached only if that may have got it.
     movable = False
+    # Whether a user's own coroutine waits for it.
+    spins = False
     # In place of the method's `undo`.
     undone_by: Undo | None = None
     on_outcome: Callable[[], object] | None = None

@@ -254,7 +254,10 @@ class LoopConnection(Connection):
                 self.start(call)
                 counted = call.size or tensor_bytes(call.request)
                 window.nbytes += counted
-                self._dial_if_needed()
+                if self.link is None:
+                    self._dial_if_needed()
+                elif call.spins and len(self.calls) == 1:
+                    self.link.expect_reply(lambda: not self.calls)
             while call.outcome is None:
                 answered = self.loop.create_future()
                 call.on_outcome = functools.partial(_resolve, answered)

@@ -160,6 +160,7 @@ class Execution:
                     if self.pending and self.pending.undoing and (step.method.undo or not step.method.changes_state):
                         await self.pending.undone()
                     self._note(step)
+                    step.spins = self.task is None and self.pending is not None
                     await _perform(step, outlasts)
                     outcome = step.outcome
                 elif isinstance(step, Together):

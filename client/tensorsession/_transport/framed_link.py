@@ -19,6 +19,7 @@ from tensorsession._protocol.frames import SECRET_BYTES, FrameCodec, FrameError,
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES
 from tensorsession._protocol.sockets import FramedSocket, configure
 from tensorsession._transport.link import Deliver, Link, LinkBroken, Replies
+from tensorsession._transport.spinning import Spinner
 from tensorsession.errors import Error
 
 _READABLE, _WRITABLE = 1, 4  # as poll has them
@@ -88,6 +89,8 @@ class FramedLink(Link):
         self._poller = getattr(select, "poll", _Select)()
         self._poller.register(connection, _READABLE)
         self._poll = self._poller.poll
+        self._spinner = Spinner()
+        self._spinning = False
         self._writing = False
         self._loop: asyncio.AbstractEventLoop | None = None
         super().__init__(codec)
@@ -109,8 +112,12 @@ class FramedLink(Link):
         self._framed.outbox.drop(number)
 
     def wait(self, timeout: float) -> bool:
-        events = self._poll(1000 * timeout)
-        if not events:
+        events = None
+        if timeout and not self._writing and self._spinner.begin():
+            poll, pause = self._poll, self._spinner.pause
+            while pause() and not (events := poll(0)):
+                pass
+        if not (events or (events := self._poll(1000 * timeout))):
             return False
         try:
             if events[0][1] != _WRITABLE:
@@ -124,6 +131,18 @@ class FramedLink(Link):
     def watch(self, loop: asyncio.AbstractEventLoop, on_break: Callable[[LinkBroken], None]) -> None:
         self._loop, self._on_break = loop, on_break
         loop.add_reader(self._descriptor, self._on_ready, self._framed.read)
+
+    def expect_reply(self, has_come: Callable[[], bool]) -> None:
+        if not self._spinning and not self._writing and self._spinner.begin():
+            self._spinning = True
+            self._spin(has_come)
+
+    def _spin(self, has_come: Callable[[], bool]) -> None:
+        """The loop looks at its sockets between turns, and does not sleep while it has a callback to run."""
+        assert self._loop is not None
+        self._spinning = not has_come() and self._spinner.pause()
+        if self._spinning:
+            self._loop.call_soon(self._spin, has_come)
 
     def close(self) -> None:
         if self.pid == os.getpid():

@@ -92,6 +92,9 @@ class Link(ABC):
         self.stop_payloads(number)
         self._write(number, (self._codec.cancellation(number), None))
 
+    def expect_reply(self, has_come: Callable[[], bool]) -> None:  # noqa: B027 (most links do nothing)
+        """A caller on the loop is about to wait for its one call."""
+
     @property
     @abstractmethod
     def moved_bytes(self) -> int:

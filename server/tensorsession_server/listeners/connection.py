@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic
@@ -44,6 +45,8 @@ class Connection(Receiver, Generic[Piece]):
         self._charges: dict[int, int] = {}  # for what is arriving
         self._droppable: set[int] = set()  # the replies on their way that the caller does not need to undo its call
         self._unread_bytes = 0
+        self._room = tenant.containers.waiting_room
+        self._waiters_before = 0  # the call that is being dispatched
         registry.add(self)
 
     @abstractmethod
@@ -148,7 +151,9 @@ class Connection(Receiver, Generic[Piece]):
         call = Call(self._tenant, self._peer, method, envelope, request, self._respond, number)
         call.local = self.local
         self._running[number] = call
+        self._waiters_before = self._room.count
         self._dispatcher.dispatch(call)
+        self._waiters_before = 0
 
     def _hello(self, hello: m.Hello) -> None:
         client, group, tenant = hello.client, hello.group or hello.client, self._tenant
@@ -184,7 +189,11 @@ class Connection(Receiver, Generic[Piece]):
             return
         if payloads.parts:
             self._add_transfer(call, payloads.parts)
-        self.send(message, bool(payloads.parts))
+            self.send(message, True)
+        elif self._room.count < self._waiters_before:  # whoever it has woken has waited longer, and goes first
+            asyncio.get_running_loop().call_soon(self.send, message, False)
+        else:
+            self.send(message, False)
 
     def _add_transfer(self, call: Call, payloads: Sequence[Payload]) -> None:
         account, arrays = self._tenant.account, [array for payload in payloads for array in payload]
