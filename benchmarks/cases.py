@@ -1,49 +1,146 @@
-"""The timed cases. Each starts from an ordinary array, and ends when every element of the result has been checked."""
+"""The timed cases. Each starts from ordinary arrays, and ends when every element of the result has been checked."""
 
 from __future__ import annotations
 
 import functools
-import multiprocessing
+import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from peers.base import CHAIN_NODES, LOOP_STEPS, Array, Client, Peer
+from peers.base import BACK, CHAIN_NODES, LOOP_STEPS, THERE, Array, Client, Item, Peer, Step
+from workers import Worker
 
-PRODUCERS = 4
-BATCH = 256
+BATCH_ROWS = 256
+SMALL, FIELDS, VARYING, MEDIUM, LARGE = "1 KiB", "five small fields", "about 1 KiB, 200 shapes", "1 MiB", "64 MiB"
+BATCH = "256 rows of 1 KiB"
+HAND_OVERS = SMALL, FIELDS, VARYING, MEDIUM, LARGE, BATCH
 _BULK_BYTES = 2**30
-
-
-class Case(NamedTuple):
-    name: str
-    # What to time for a client, or None if its system has no such thing.
-    prepare: Callable[[Client], Callable[[], None] | None]
 
 
 def vector(size: int) -> Array:
     return np.random.default_rng(size).random(size // 4, np.float32)
 
 
-def checksum(array: Array) -> int:
-    return int(np.bitwise_xor.reduce(array.view(np.uint64)))
+def checksum(item: Item) -> int:
+    return sum([int(np.bitwise_xor.reduce(field.view(np.uint32), None)) for field in item.values()])
 
 
-def _round_trip(size: int, client: Client) -> Callable[[], None]:
-    array = vector(size)
-    expected = checksum(array)
+@functools.cache
+def items_of(case: str) -> list[tuple[Item, int]]:
+    """To be sent in turn, each with its checksum."""
+    if case == FIELDS:
+        small = {"obs": vector(192), "action": np.ones(1, np.int64), "reward": vector(4), "done": vector(4)}
+        items = [small | {"next": vector(192)}]
+    elif case == BATCH:
+        items = [{"x": np.tile(vector(2**10), (BATCH_ROWS, 1))}]
+    else:
+        sizes = range(624, 1424, 4) if case == VARYING else [{SMALL: 2**10, MEDIUM: 2**20, LARGE: 2**26}[case]]
+        items = [{"x": vector(size)} for size in sizes]
+    return [(item, checksum(item)) for item in items]
 
-    def once() -> None:
-        client.stage(array)
-        assert checksum(client.unstage()) == expected
 
-    return once
+def _receive(case: str, queue: str, like: Item, expected: int) -> Iterator[Step]:
+    if case != BATCH:
+        yield (step := Step("pop", queue, like))
+        assert checksum(step.result) == expected
+        return
+    rows = like["x"]
+    while len(rows):
+        yield (step := Step("pop_batch", queue, {"x": rows}))
+        got = step.result["x"]
+        assert (got == rows[0]).all()
+        rows = rows[len(got) :]
 
 
-def _graph(name: str, value: Array, expected: Array, client: Client) -> Callable[[], None] | None:
+def _echo(client: Client, case: str, count: int) -> Callable[[], None]:
+    def steps() -> Iterator[Step]:
+        for item, expected in itertools.islice(itertools.cycle(items_of(case)), count):
+            yield from _receive(case, THERE, item, expected)
+            yield Step("put_batch" if case == BATCH else "put", BACK, item)
+
+    items_of(case)
+    return lambda: client.exchange(steps())
+
+
+def hand_over(case: str, peer: Peer, client: Client, echo: Worker, count: int) -> list[float]:
+    """Seconds one way to a consumer that waits: half of a round trip through another process."""
+    times = []
+
+    def steps() -> Iterator[Step]:
+        for item, expected in itertools.islice(itertools.cycle(items_of(case)), count + 1):
+            start = time.perf_counter()
+            yield Step("put_batch" if case == BATCH else "put", THERE, item)
+            yield from _receive(case, BACK, item, expected)
+            times.append((time.perf_counter() - start) / 2)
+
+    echo.prepare(peer, _echo, case, count + 1)
+    echo.start()
+    client.exchange(steps())
+    echo.result()
+    return times[1:]  # the first follows another system's turn
+
+
+class Flow(NamedTuple):
+    """Items of 1 KiB from some processes to others, as fast as they go."""
+
+    name: str
+    producers: int
+    consumers: int
+    sent_as: str
+    received_as: str
+
+
+CROWD = Flow("32 producers, 4 consumers", 32, 4, SMALL, SMALL)
+BATCHED = Flow("4 producers, in batches", 4, 1, BATCH, BATCH)
+SINGLES_IN = Flow("singles in, batches out", 1, 1, SMALL, BATCH)
+
+
+def _produce(client: Client, case: str, count: int) -> Callable[[], None]:
+    ((item, _),) = items_of(case)
+    step, calls = (
+        (Step("put_batch", THERE, item), count // BATCH_ROWS) if case == BATCH else (Step("put", THERE, item), count)
+    )
+    return lambda: client.exchange(itertools.repeat(step, calls))
+
+
+def _consume(client: Client, case: str, count: int) -> Callable[[], None]:
+    ((item, expected),) = items_of(case)
+    calls = count // BATCH_ROWS if case == BATCH else count
+    return lambda: client.exchange(step for _ in range(calls) for step in _receive(case, THERE, item, expected))
+
+
+def flow(case: Flow, peer: Peer, workers: list[Worker], count: int) -> float:
+    """Seconds for each item, of about `count`."""
+    unit = BATCH_ROWS * min(case.producers, 4)
+    count = max(1, count // unit) * unit
+    for worker in workers[: case.producers]:
+        worker.prepare(peer, _produce, case.sent_as, count // case.producers)
+    for worker in workers[case.producers :]:
+        worker.prepare(peer, _consume, case.received_as, count // case.consumers)
+    start = time.perf_counter()
+    for worker in reversed(workers):
+        worker.start()
+    for worker in workers:
+        worker.result()
+    return (time.perf_counter() - start) / count
+
+
+_FOUR = np.arange(4, dtype=np.float32)
+SMALL_RUN = "small run"
+# The name of the graph, its input and its output.
+RUNS = {
+    SMALL_RUN: ("small", _FOUR, _FOUR + 1),
+    "400-node chain": ("chain", _FOUR, _FOUR + CHAIN_NODES // 2),
+    "1,000-step loop": ("loop", *[np.array(LOOP_STEPS, np.int32)] * 2),
+}
+
+
+def run_of(case: str, client: Client) -> Callable[[], None] | None:
+    """None if its system runs no graphs."""
+    name, value, expected = RUNS[case]
     function, wanted = client.graph(name), expected.tobytes()
 
     def once() -> None:
@@ -52,18 +149,7 @@ def _graph(name: str, value: Array, expected: Array, client: Client) -> Callable
     return None if function is None else once
 
 
-_FOUR = np.arange(4, dtype=np.float32)
-CASES = [
-    Case("small run", functools.partial(_graph, "small", _FOUR, _FOUR + 1)),
-    Case("400-node chain", functools.partial(_graph, "chain", _FOUR, _FOUR + CHAIN_NODES // 2)),
-    Case("1,000-step loop", functools.partial(_graph, "loop", *[np.array(LOOP_STEPS, np.int32)] * 2)),
-    Case("stage + unstage, 1 KiB", functools.partial(_round_trip, 2**10)),
-    Case("stage + unstage, 1 MiB", functools.partial(_round_trip, 2**20)),
-    Case("stage + unstage, 64 MiB", functools.partial(_round_trip, 2**26)),
-]
-
-
-def sample(once: Callable[[], None], seconds: float) -> list[float]:
+def sample(once: Callable[[], object], seconds: float) -> list[float]:
     """The time of each call, for about that long. The first is left out: it follows another system's turn."""
     once()
     times: list[float] = []
@@ -74,99 +160,36 @@ def sample(once: Callable[[], None], seconds: float) -> list[float]:
     return times
 
 
-def _produce(pipe: Any) -> None:
-    connect = functools.cache(lambda kind, address: kind(*address))
-    batch = [vector(2**10) for _ in range(BATCH)]
-    while job := pipe.recv():
-        kind, address, batches = job
-        client = connect(kind, address)
-        pipe.send("ready")
-        pipe.recv()
-        for _ in range(batches):
-            client.stage_many(batch)
-        pipe.send("done")
-
-
-def _transfer(pipe: Any) -> None:
-    array = np.ones(_BULK_BYTES // 4, np.float32)
-    while job := pipe.recv():
-        client = job[0](*job[1])
-        pipe.send("ready")
-        client.stage(array)
-        assert client.unstage().sum(dtype=np.float64) == len(array)
-        pipe.send("done")
-
-
-@contextmanager
-def _workers(work: Callable[[Any], None], count: int) -> Iterator[list[Any]]:
-    context = multiprocessing.get_context("spawn")
-    pipes = [context.Pipe() for _ in range(count)]
-    processes = [context.Process(target=work, args=(theirs,)) for _, theirs in pipes]
-    for process, (_, theirs) in zip(processes, pipes, strict=True):
-        process.start()
-        theirs.close()
-    try:
-        yield [ours for ours, _ in pipes]
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-
-
-@contextmanager
-def throughput() -> Iterator[Callable[[Peer, Client, int], float]]:
-    """Items a second from the producer processes to this one, for a number of batches from each."""
-    expected = checksum(vector(2**10))
-
-    def measure(peer: Peer, client: Client, batches: int) -> float:
-        for pipe in pipes:
-            pipe.send((peer.connect, peer.address, batches))
-        for pipe in pipes:
-            pipe.recv()
-        start, left = time.perf_counter(), PRODUCERS * batches * BATCH
-        for pipe in pipes:
-            pipe.send("go")
-        while left:
-            items = client.unstage_many(min(left, BATCH))
-            assert (np.bitwise_xor.reduce(np.array(items).view(np.uint64), axis=1) == expected).all()
-            left -= len(items)
-        elapsed = time.perf_counter() - start
-        for pipe in pipes:
-            pipe.recv()
-        return PRODUCERS * batches * BATCH / elapsed
-
-    with _workers(_produce, PRODUCERS) as pipes:
-        yield measure
-
-
-def beside_another_client(peer: Peer, once: Callable[[], None], rounds: int) -> list[float]:
-    """The times of small calls while another process stages and unstages 1 GiB."""
-    times: list[float] = []
-    with _workers(_transfer, 1) as (pipe,):
-        for _ in range(rounds):
-            pipe.send((peer.connect, peer.address))
-            pipe.recv()
-            while not pipe.poll():
-                times += _spaced(once)
-            pipe.recv()
-    return times
-
-
-def beside_own_transfer(client: Any, once: Callable[[], None], rounds: int) -> list[float]:
-    """The same, while the same connection carries the 1 GiB."""
-    array, times = np.ones(_BULK_BYTES // 4, np.float32), []
-    for _ in range(rounds):
-        for call in ((client.map.put, None, array), (client.map.pop,)):
-            future = client.session.submit(*call)
-            while not future.done():
-                times += _spaced(once)
-        assert future.result()[1].sum(dtype=np.float64) == len(array)
-    return times
-
-
-def _spaced(once: Callable[[], None]) -> list[float]:
-    # A millisecond apart. Back to back, the many quick calls would hide the few that a transfer holds up.
+def spaced(once: Callable[[], object]) -> float:
+    """A millisecond after the last. Back to back, the many quick calls would hide the few that are held up."""
     time.sleep(0.001)
     start = time.perf_counter()
     once()
-    return [time.perf_counter() - start]
+    return time.perf_counter() - start
+
+
+@functools.cache
+def _bulk() -> Item:
+    return {"x": np.ones(_BULK_BYTES // 4, np.float32)}
+
+
+def _transfer(client: Client) -> Callable[[], float]:
+    item = _bulk()
+
+    def there_and_back() -> float:
+        start = time.perf_counter()
+        client.put(THERE, item)
+        assert client.pop(THERE, item)["x"].min() == 1
+        return time.perf_counter() - start
+
+    return there_and_back
+
+
+def transfer(peer: Peer, worker: Worker, beside: Callable[[], Any] | None) -> tuple[float, list[float]]:
+    """The seconds in which another process puts and pops 1 GiB, and those of the calls that are made meanwhile."""
+    times = []
+    worker.prepare(peer, _transfer)
+    worker.start()
+    while beside is not None and not worker.done():
+        times.append(spaced(beside))
+    return worker.result(), times

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import platform
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,90 +22,122 @@ import cases
 import report
 from isolation import enter_own_network
 from peers.base import Client, Peer
+from workers import workers
 
-TURN_SECONDS = 0.2
+Clients: TypeAlias = dict[Peer, Client]
+Measured: TypeAlias = Iterator[tuple[str, dict[str, Any]]]
+_TURN_SECONDS = 0.2
+_PARTS = "hand-overs", "flows", "runs", "transfers"
 
 
-def summary(times: list[float], peak: int | None = None) -> dict[str, Any]:
+def summary(times: list[float]) -> dict[str, Any]:
     median, p99 = np.percentile(times, [50, 99])
-    return {"median": float(median), "p99": float(p99), "samples": len(times), "peak_memory": peak}
+    return {"median": float(median), "p99": float(p99), "samples": len(times)}
 
 
-def time_case(case: cases.Case, clients: dict[Peer, Client], rounds: int) -> dict[str, Any]:
-    calls = {peer: once for peer, client in clients.items() if (once := case.prepare(client))}
-    times: dict[Peer, list[float]] = {peer: [] for peer in calls}
-    for peer, once in calls.items():
-        peer.reset_peak_memory()
-        cases.sample(once, TURN_SECONDS)  # to warm up
-    for _ in range(rounds):
-        for peer, once in calls.items():
-            times[peer] += cases.sample(once, TURN_SECONDS)
-    return {peer.name: summary(times[peer], peer.peak_memory()) for peer in calls}
+def in_turns(turns: dict[Peer, Callable[[int], list[float]]], seconds: float, rounds: int) -> dict[str, Any]:
+    """A turn takes a count, and gives the seconds for each. Two first turns warm up, and find the count."""
+    counts, times = dict.fromkeys(turns, 1), defaultdict(list)
+    for number in range(2 + rounds):
+        for peer, turn in turns.items():
+            taken = turn(counts[peer])
+            if number < 2:
+                counts[peer] = max(1, round(seconds / statistics.median(taken)))
+            else:
+                times[peer.name] += taken
+    return {name: summary(own) for name, own in times.items()}
 
 
-def time_throughput(clients: dict[Peer, Client], rounds: int) -> dict[str, Any]:
-    """As seconds an item, so that less is better here too."""
-    times: dict[Peer, list[float]] = {peer: [] for peer in clients}
-    with cases.throughput() as measure:
-        batches = {}
-        for peer, client in clients.items():
-            peer.reset_peak_memory()
-            batches[peer] = max(1, round(measure(peer, client, 1) / (cases.PRODUCERS * cases.BATCH)))  # for a second
-        for _ in range(rounds):
-            for peer, client in clients.items():
-                times[peer].append(1 / measure(peer, client, batches[peer]))
-    return {peer.name: summary(times[peer], peer.peak_memory()) for peer in clients}
+def hand_overs(clients: Clients, rounds: int) -> Measured:
+    with workers(1, clients) as (echo,):
+        for case in cases.HAND_OVERS:
+            playing = [
+                peer for peer in clients if peer.name in report.SYSTEMS or (case != cases.BATCH and "ours" in peer.name)
+            ]
+            turns = {peer: functools.partial(cases.hand_over, case, peer, clients[peer], echo) for peer in playing}
+            yield case, in_turns(turns, _TURN_SECONDS / 2, rounds)
 
 
-def time_beside_transfers(clients: dict[Peer, Client]) -> dict[str, Any]:
-    results: dict[str, Any] = {report.BESIDE_OTHER: {}, report.BESIDE_OWN: {}}
-    for peer, client in clients.items():
-        once = cases.CASES[0].prepare(client)
-        assert once is not None
-        peer.reset_peak_memory()
-        times = cases.beside_another_client(peer, once, 1)
-        results[report.BESIDE_OTHER][peer.name] = summary(times, peer.peak_memory())
-        results[report.BESIDE_OWN][peer.name] = summary(cases.beside_own_transfer(client, once, 1), peer.peak_memory())
-    return results
+def flows(clients: Clients, rounds: int) -> Measured:
+    for case in (cases.CROWD, cases.BATCHED, cases.SINGLES_IN):
+        names = report.LOCAL, report.TCP, report.REDIS, report.QUEUE, report.PIPELINED * (case is cases.BATCHED)
+        playing = [peer for peer in clients if peer.name in names]
+        with workers(case.producers + case.consumers, playing) as crew:
+            turns = {peer: lambda count, of=(case, peer, crew): [cases.flow(*of, count)] for peer in playing}
+            yield case.name, in_turns(turns, 1, max(1, rounds // 2))
 
 
-def measure(rounds: int) -> dict[str, Any]:
+def runs(clients: Clients, rounds: int) -> Measured:
+    for case in cases.RUNS:
+        calls = {peer: cases.run_of(case, client) for peer, client in clients.items() if peer.name in report.SYSTEMS}
+        turns = {peer: lambda _, once=once: cases.sample(once, _TURN_SECONDS) for peer, once in calls.items() if once}
+        yield case, in_turns(turns, _TURN_SECONDS, rounds)
+
+
+def transfers(clients: Clients, rounds: int) -> Measured:
+    ours = [peer for peer in clients if peer.name in (report.LOCAL, report.TCP, report.GRPC)]
+    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with workers(1, ours) as (worker,):
+        for peer in ours * max(1, rounds // 3):
+            once = cases.run_of(cases.SMALL_RUN, clients[peer])
+            assert once is not None
+            times[report.IDLE][peer.name] += [cases.spaced(once) for _ in range(300)]
+            times[report.ALONE][peer.name].append(cases.transfer(peer, worker, None)[0])
+            seconds, calls = cases.transfer(peer, worker, once)
+            times[report.SHARED][peer.name].append(seconds)
+            times[report.BESIDE][peer.name] += calls
+    for case, by_peer in times.items():
+        yield case, {name: summary(own) for name, own in by_peer.items()}
+
+
+def starters(folder: str) -> dict[str, Callable[[], Peer]]:
     from peers.flight import Flight
-    from peers.ours import Ours
+    from peers.ours import NAMES, Ours
+    from peers.python_queue import PythonQueue
     from peers.ray_actor import Ray
     from peers.redis_server import Redis
     from peers.tensorflow_server import TensorFlowServer
 
-    starters = [lambda: Ours("stream"), lambda: Ours("local"), TensorFlowServer]
-    starters += [lambda: Redis(unix=False), lambda: Redis(unix=True), Flight, Ray]
+    made: dict[str, Callable[[], Peer]] = {f"ours, {NAMES[each]}": functools.partial(Ours, each) for each in NAMES}
+    for each in ("local", "tcp"):
+        for variant, flags in {"asyncio": (), "--state-dir": ("--state-dir", f"{folder}/{each}")}.items():
+            made[f"ours, {NAMES[each]}, {variant}"] = functools.partial(Ours, each, *flags, variant=variant)
+    made |= {report.REDIS: Redis, "Redis, Unix": lambda: Redis("Unix"), report.PIPELINED: lambda: Redis("pipelined")}
+    return made | {each.name: each for each in (PythonQueue, TensorFlowServer, Flight, Ray)}
+
+
+def measure(rounds: int, parts: list[str], without: list[str]) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        clients: dict[Peer, Any] = {}
-        for start in starters:
-            peer = start()
-            stack.callback(peer.stop)
-            clients[peer] = peer.connect(*peer.address)
-            stack.callback(clients[peer].close)
-        ours = {peer: client for peer, client in clients.items() if isinstance(peer, Ours)}
-        results = {case.name: time_case(case, clients, rounds) for case in cases.CASES}
-        results[report.THROUGHPUT] = time_throughput(clients, max(1, rounds // 3))
-        return results | time_beside_transfers(ours)
+        clients: Clients = {}
+        for name, start in starters(stack.enter_context(tempfile.TemporaryDirectory())).items():
+            if not any(word in name for word in without):
+                stack.callback((peer := start()).stop)
+                clients[peer] = peer.connect(*peer.address)
+                stack.callback(clients[peer].close)
+        measures = dict(zip(_PARTS, (hand_overs, flows, runs, transfers), strict=True))
+        return {case: result for part in parts for case, result in measures[part](clients, rounds)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=10, help="turns for each system in each case")
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--without", nargs="+", default=[], help="leaves out the systems whose names have these words")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a folder for the JSON and plot")
     arguments = parser.parse_args()
     enter_own_network()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    results = measure(arguments.rounds)
+    results = measure(arguments.rounds, arguments.only, arguments.without)
     packages = ("tensorsession", "grpcio", "numpy", "tensorflow-cpu", "redis", "pyarrow", "ray")
-    setting = {"cores": os.cpu_count(), "python": platform.python_version()} | {
-        each: version(each) for each in packages
+    setting = {
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        **{each: version(each) for each in packages},
     }
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "results.json").write_text(json.dumps({"setting": setting, "results": results}, indent=1))
-    report.plot(results, arguments.output / "performance.png")
+    if cases.SMALL in results:
+        report.plot(results, arguments.output / "performance.png")
     print(setting, report.tables(results), sep="\n\n")
 
 

@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from cases import BATCH, BATCHED, CROWD, FIELDS, LARGE, MEDIUM, SINGLES_IN, SMALL, SMALL_RUN, VARYING
+
 Results: TypeAlias = dict[str, dict[str, dict[str, Any]]]
 
-THROUGHPUT = "1 KiB items, batched, 4 producers"
-BESIDE_OTHER = "small run beside another client's 1 GiB"
-BESIDE_OWN = "small run beside its own 1 GiB"
-TCP, LANE, TENSORFLOW, REDIS, BEST = "ours, TCP", "ours, lane", "TensorFlow", "Redis, TCP", "the best peer"
+LOCAL, TCP, GRPC = "ours, same host", "ours, TCP", "ours, gRPC"
+REDIS, QUEUE, TENSORFLOW, RAY = "Redis", "mp.Queue", "TensorFlow", "Ray"
+PIPELINED = "Redis, pipelined"
+SYSTEMS = LOCAL, TCP, GRPC, REDIS, "Redis, Unix", QUEUE, TENSORFLOW, "Flight", RAY
+IDLE, BESIDE = "small run, each millisecond", "the same beside 1 GiB"
+ALONE, SHARED = "1 GiB put and popped", "the same beside small runs"
+_FLOWS = CROWD.name, BATCHED.name, SINGLES_IN.name
+_SIZES = SMALL, FIELDS, MEDIUM, LARGE
 
-# The case, our transport, the peer, and how many times as fast we mean to be.
-TARGETS = [
-    ("small run", TCP, TENSORFLOW, 1.3),
-    ("small run", LANE, TENSORFLOW, 5),
-    *((case, TCP, TENSORFLOW, 1) for case in ("400-node chain", "1,000-step loop")),
-    *((case, LANE, TENSORFLOW, 2) for case in ("400-node chain", "1,000-step loop")),
-    ("stage + unstage, 1 KiB", TCP, TENSORFLOW, 1.5),
-    ("stage + unstage, 1 KiB", TCP, "Flight", 1),
-    ("stage + unstage, 1 KiB", LANE, TENSORFLOW, 8),
-    ("stage + unstage, 1 KiB", LANE, REDIS, 1),
-    (THROUGHPUT, TCP, TENSORFLOW, 20),
-    (THROUGHPUT, LANE, REDIS, 0.5),
-    ("stage + unstage, 1 MiB", TCP, TENSORFLOW, 1),
-    ("stage + unstage, 1 MiB", TCP, "Ray", 1),
-    ("stage + unstage, 1 MiB", LANE, BEST, 1.5),
-    ("stage + unstage, 64 MiB", TCP, TENSORFLOW, 3),
-    ("stage + unstage, 64 MiB", TCP, REDIS, 1),
-    ("stage + unstage, 64 MiB", LANE, BEST, 1.3),
+# The case, the peer, and how many times as fast we mean to be on one host and over TCP.
+_AGAINST_PEERS = [
+    (SMALL, REDIS, 1.25, 1),
+    (FIELDS, REDIS, 1.25, 1),
+    (MEDIUM, REDIS, 2, 1.5),
+    (LARGE, REDIS, 8, 1.8),
+    (LARGE, RAY, 1, None),
+    (BATCH, REDIS, 3, 2.5),
+    (CROWD.name, REDIS, 1, 0.8),
+    (BATCHED.name, PIPELINED, 4, 4),
+    (SMALL_RUN, TENSORFLOW, 8, 4),
 ]
-MAX_SLOWDOWN_BESIDE_TRANSFER = 10
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -43,54 +42,69 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.0f}" if seconds >= 0.1 else f"{seconds * 1000:.3g}"
 
 
+def verdict(ratio: float, wanted: float, *, at_most: bool = False) -> str:
+    met = ratio <= wanted if at_most else ratio >= wanted
+    return f"{ratio:.2f} of {'at most ' * at_most}{wanted:g}" + ("" if met else ", **missed**")
+
+
+def _verdicts(results: Results) -> Iterator[list[str]]:
+    def median(case: str, system: str) -> float:
+        return results[case][system]["median"]
+
+    def row(title: str, ratio: Callable[[str], float], *wanted: float | None, at_most: bool = False) -> Iterator[Any]:
+        with contextlib.suppress(KeyError):  # it was left out of this run
+            goals = zip((LOCAL, TCP), wanted, strict=True)
+            yield [title, *(verdict(ratio(ours), goal, at_most=at_most) if goal else "" for ours, goal in goals)]
+
+    for case, peer, *wanted in _AGAINST_PEERS:
+        yield from row(f"{case}, against {peer}", lambda ours, c=case, p=peer: median(c, p) / median(c, ours), *wanted)
+    for variant in ("asyncio", "--state-dir"):
+        for case in _SIZES:
+            yield from row(
+                f"{case} with {variant}, against plain",
+                lambda ours, c=case, v=variant: median(c, ours) / median(c, f"{ours}, {v}"),
+                0.8,
+                0.8,
+            )
+    for case in (VARYING, SINGLES_IN.name):
+        wanted = [0.8 if case == VARYING else 1] * 2
+        yield from row(f"{case}, against {SMALL}", lambda ours, c=case: median(SMALL, ours) / median(c, ours), *wanted)
+    yield from row(
+        "1 GiB beside small runs, against alone", lambda ours: median(ALONE, ours) / median(SHARED, ours), 0.8, 0.8
+    )
+    title = "p99 of small runs beside 1 GiB, over their idle median"
+    yield from row(title, lambda ours: results[BESIDE][ours]["p99"] / median(IDLE, ours), 10, 10, at_most=True)
+    title = "By gRPC, against TensorFlow, at the worst size"
+    yield from row(title, lambda _: min(median(case, TENSORFLOW) / median(case, GRPC) for case in _SIZES), None, 1)
+
+
 def _time(case: str, result: dict[str, Any]) -> str:
-    if case == THROUGHPUT:
-        return f"{1 / result['median']:,.0f} a second"
-    return f"{milliseconds(result['median'])} ({milliseconds(result['p99'])})"
-
-
-def _verdicts(results: Results) -> Iterable[list[str]]:
-    for case, ours, peer, wanted in TARGETS:
-        peers = {name: result["median"] for name, result in results[case].items() if name not in (TCP, LANE)}
-        rival = min(peers, key=peers.__getitem__) if peer == BEST else peer
-        ratio = peers[rival] / results[case][ours]["median"]
-        verdict = "met" if ratio >= wanted else "**missed**"
-        yield [case, ours, f"{wanted:g} times {peer}", f"{ratio:.2f}" + f" ({rival})" * (peer == BEST), verdict]
-    for case in (BESIDE_OTHER, BESIDE_OWN):
-        for ours in (TCP, LANE):
-            ratio = results[case][ours]["p99"] / results["small run"][TCP]["median"]
-            verdict = "met" if ratio < MAX_SLOWDOWN_BESIDE_TRANSFER else "**missed**"
-            yield [case, ours, f"p99 under {MAX_SLOWDOWN_BESIDE_TRANSFER} idle TCP calls", f"{ratio:.1f}", verdict]
+    if case in _FLOWS:
+        return f"{1 / result['median']:,.0f}/s"
+    return milliseconds(result["median"]) + (f" ({milliseconds(result['p99'])})" if result["samples"] >= 100 else "")
 
 
 def tables(results: Results) -> str:
-    systems = list(results[THROUGHPUT])
+    systems = [name for name in SYSTEMS if any(name in by for by in results.values())]
     times = [[case, *(_time(case, by[name]) if name in by else "" for name in systems)] for case, by in results.items()]
-    peaks = [
-        [case, *(f"{by[name]['peak_memory'] / 2**20:,.0f}" if name in by else "" for name in systems)]
-        for case, by in results.items()
-    ]
-    parts = [
-        table(["Median (p99), ms", *systems], times),
-        table(["The server's peak memory, MiB", *systems], peaks),
-        table(["Case", "Transport", "Target", "Measured", ""], _verdicts(results)),
-    ]
-    return "\n\n".join(parts)
+    if PIPELINED in results.get(BATCHED.name, ()):
+        rate = _time(BATCHED.name, results[BATCHED.name][PIPELINED])
+        times.append([f"{BATCHED.name}, by a pipeline", *(rate * (name == REDIS) for name in systems)])
+    verdicts = table(["Ratio of speeds, of its target", "Same host", "TCP"], _verdicts(results))
+    return f"{table(['Median (p99), ms', *systems], times)}\n\n{verdicts}"
 
 
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown = [case for case in results if case.startswith("stage") or case == THROUGHPUT]
+    shown = SMALL, MEDIUM, LARGE, BATCH
     figure = Figure((13, 3.2), layout="constrained")
     for axes, case in zip(figure.subplots(1, len(shown)), shown, strict=True):
-        ranked = sorted(results[case].items(), key=lambda pair: -pair[1]["median"])
-        values = [1 / each["median"] if case == THROUGHPUT else each["median"] * 1000 for _, each in ranked]
-        colours = ["#1f6feb" if name in (TCP, LANE) else "#b6bdc6" for name, _ in ranked]
-        bars = axes.barh([name for name, _ in ranked], values, color=colours)
+        ranked = sorted([(each["median"] * 1000, name) for name, each in results[case].items() if name in SYSTEMS])
+        values, names = zip(*reversed(ranked), strict=True)
+        bars = axes.barh(names, values, color=["#1f6feb" if name.startswith("ours") else "#b6bdc6" for name in names])
         axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3)
         axes.set_title(case, fontsize=10, loc="right")
-        axes.set(xticks=[], xlim=(0, max(values) * 1.3))
-        axes.set_xlabel("items a second" if case == THROUGHPUT else "median ms")
+        axes.set(xticks=[], xlim=(0, max(values) * 1.3), xlabel="median ms to a waiting process")
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=90)

@@ -6,36 +6,68 @@ import contextlib
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import psutil
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Item: TypeAlias = dict[str, Array]
 Function: TypeAlias = Callable[[Array], Array]
 
 CHAIN_NODES = 400
 LOOP_STEPS = 1000
+THERE, BACK = QUEUES = "there", "back"
+
+
+@dataclass(slots=True)
+class Step:
+    """A call. A case is a generator of these, so that one case serves blocking and asyncio clients."""
+
+    verb: str
+    queue: str
+    item: Item
+    result: Any = None
+
+
+def joined(item: Item) -> Any:
+    parts = [field.data.cast("B") for field in item.values()]
+    return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+def split(data: Any, like: Item) -> Item:
+    item, offset = {}, 0
+    for name, field in like.items():
+        item[name] = np.ndarray(field.shape, field.dtype, data, offset)
+        offset += field.nbytes
+    return item
 
 
 class Client:
-    """Items are float32 vectors. A system with no graphs leaves `graph` as it is."""
+    """A system that carries bare bytes takes each field's dtype and shape from `like`."""
 
-    def stage(self, array: Array) -> None:
+    def put(self, queue: str, item: Item) -> None:
         raise NotImplementedError
 
-    def unstage(self) -> Array:
+    def pop(self, queue: str, like: Item) -> Item:
         raise NotImplementedError
 
-    def stage_many(self, arrays: Sequence[Array]) -> None:
-        for array in arrays:
-            self.stage(array)
+    def put_batch(self, queue: str, batch: Item) -> None:
+        """Each row is an item that can be popped by itself."""
+        for row in batch["x"]:
+            self.put(queue, {"x": row})
 
-    def unstage_many(self, count: int) -> list[Array]:
-        """From 1 to `count` items."""
-        return [self.unstage()]
+    def pop_batch(self, queue: str, like: Item) -> Item:
+        """From one row to as many as `like` has."""
+        return {"x": self.pop(queue, {"x": like["x"][0]})["x"][None]}
+
+    def exchange(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            step.result = getattr(self, step.verb)(step.queue, step.item)
 
     def graph(self, name: str) -> Function | None:
         """One of those in graphs.py."""
@@ -66,8 +98,7 @@ class Peer:
         raise RuntimeError(f"{self.name} did not start: {command}")
 
     def processes(self) -> list[psutil.Process]:
-        assert self._process is not None
-        return [psutil.Process(self._process.pid)]
+        return [] if self._process is None else [psutil.Process(self._process.pid)]
 
     def reset_peak_memory(self) -> None:
         for process in self.processes():

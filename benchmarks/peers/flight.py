@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import queue
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
-from peers.base import Array, Client, Peer, free_port
+from peers.base import QUEUES, Array, Client, Item, Peer, free_port, joined, split
 
-_SCHEMA = pa.schema([("values", pa.float32())])
+_SCHEMA = pa.schema([("bytes", pa.uint8())])
 
 
 class QueueServer(flight.FlightServerBase):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        self._batches: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._queues: dict[str, queue.SimpleQueue[Any]] = {name: queue.SimpleQueue() for name in QUEUES}
 
     def do_put(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
         for chunk in reader:
-            self._batches.put(chunk.data)
+            self._queues[descriptor.path[0].decode()].put(chunk.data)
 
     def do_get(self, context: Any, ticket: Any) -> Any:
-        batches = [self._batches.get() for _ in range(int(ticket.ticket))]
+        name, count = ticket.ticket.decode().split()
+        batches = [self._queues[name].get() for _ in range(int(count))]
         return flight.RecordBatchStream(pa.Table.from_batches(batches, _SCHEMA))
 
 
@@ -34,20 +35,26 @@ class FlightClient(Client):
     def __init__(self, location: str) -> None:
         self._client = flight.connect(location)
 
-    def stage(self, array: Array) -> None:
-        self.stage_many([array])
+    def put(self, queue: str, item: Item) -> None:
+        self._send(queue, [np.frombuffer(joined(item), np.uint8)])
 
-    def unstage(self) -> Array:
-        return self.unstage_many(1)[0]
+    def pop(self, queue: str, like: Item) -> Item:
+        return split(self._receive(queue, 1)[0], like)
 
-    def stage_many(self, arrays: Sequence[Array]) -> None:
-        writer, _ = self._client.do_put(flight.FlightDescriptor.for_path("benchmark"), _SCHEMA)
+    def put_batch(self, queue: str, batch: Item) -> None:
+        self._send(queue, batch["x"].view(np.uint8))
+
+    def pop_batch(self, queue: str, like: Item) -> Item:
+        return split(np.concatenate(self._receive(queue, len(like["x"]))), like)
+
+    def _send(self, queue: str, rows: Any) -> None:
+        writer, _ = self._client.do_put(flight.FlightDescriptor.for_path(queue), _SCHEMA)
         with writer:
-            for array in arrays:
-                writer.write_batch(pa.record_batch([pa.array(array)], schema=_SCHEMA))
+            for row in rows:
+                writer.write_batch(pa.record_batch([pa.array(row)], schema=_SCHEMA))
 
-    def unstage_many(self, count: int) -> list[Array]:
-        return [chunk.data.column(0).to_numpy() for chunk in self._client.do_get(flight.Ticket(b"%d" % count))]
+    def _receive(self, queue: str, count: int) -> list[Array]:
+        return [each.data.column(0).to_numpy() for each in self._client.do_get(flight.Ticket(f"{queue} {count}"))]
 
 
 class Flight(Peer):

@@ -1,33 +1,36 @@
-"""tensorsession."""
+"""tensorsession, with its default settings."""
 
 from __future__ import annotations
 
+import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import tensorsession as ts
-from peers.base import Array, Client, Function, Peer, free_port
+from peers.base import QUEUES, Client, Function, Item, Peer, Step, free_port
 from peers.graphs import build_graphs
+
+NAMES = {"local": "same host", "tcp": "TCP", "stream": "gRPC"}
 
 
 class OurClient(Client):
     def __init__(self, target: str, transport: Any) -> None:
         self.session = ts.connect(target, transport=transport)
-        self.map = self.session.staging_map(shared_name="benchmark")
+        self.maps = {name: self.session.staging_map(shared_name=name) for name in QUEUES}
         self._has_graphs = False
 
-    def stage(self, array: Array) -> None:
-        self.map.put(None, array)
+    def put(self, queue: str, item: Item) -> None:
+        self.maps[queue].put(None, item)
 
-    def unstage(self) -> Array:
-        return self.map.pop()[1]
+    def pop(self, queue: str, like: Item) -> Item:
+        return self.maps[queue].pop()[1]
 
-    def stage_many(self, arrays: Sequence[Array]) -> None:
-        self.map.put_many([(None, array) for array in arrays])
+    def put_batch(self, queue: str, batch: Item) -> None:
+        self.maps[queue].put_batch(batch)
 
-    def unstage_many(self, count: int) -> list[Array]:
-        return [item for _, item in self.map.pop_many(count)]
+    def pop_batch(self, queue: str, like: Item) -> Item:
+        return self.maps[queue].pop_batch(len(like["x"])).data
 
     def close(self) -> None:
         self.session.close()
@@ -36,15 +39,35 @@ class OurClient(Client):
         if not self._has_graphs:
             self.session.extend(build_graphs().as_graph_def())
             self._has_graphs = True
-        return lambda value: self.session.run([f"{name}/out:0"], {f"{name}/in:0": value}).outputs[0]
+        fetches, feed = [f"{name}/out:0"], f"{name}/in:0"
+        return lambda value: self.session.run(fetches, {feed: value}).outputs[0]
+
+
+class AsyncioClient(Client):
+    def __init__(self, target: str, transport: Any) -> None:
+        self._run = asyncio.new_event_loop().run_until_complete
+        self._session = self._run(ts.aio.connect(target, transport=transport))
+        self._maps = {name: self._run(self._session.staging_map(shared_name=name)) for name in QUEUES}
+
+    def exchange(self, steps: Iterable[Step]) -> None:
+        async def take_steps() -> None:
+            for step in steps:
+                if step.verb == "put":
+                    await self._maps[step.queue].put(None, step.item)
+                else:
+                    step.result = (await self._maps[step.queue].pop())[1]
+
+        self._run(take_steps())
+
+    def close(self) -> None:
+        self._run(self._session.close())
 
 
 class Ours(Peer):
-    connect = OurClient
-
-    def __init__(self, transport: str, *flags: str) -> None:
+    def __init__(self, transport: str, *flags: str, variant: str = "") -> None:
         super().__init__()
-        self.name = {"stream": "ours, TCP", "local": "ours, lane"}[transport]
+        self.name = ", ".join(filter(None, ("ours", NAMES[transport], variant)))
+        self.connect = AsyncioClient if variant == "asyncio" else OurClient
         port = free_port()
         self.address = f"127.0.0.1:{port}", transport
         self.launch([sys.executable, "-m", "tensorsession_server", "serve", "--listen", str(port), *flags], port)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import psutil
 import ray
 
-from peers.base import Array, Client, Peer
+from peers.base import QUEUES, Client, Item, Peer, split
 
 # Ray advises passing smaller values in the call, and not by ray.put.
 _BY_VALUE_BYTES = 100 * 1024
@@ -35,20 +34,21 @@ class RayClient(Client):
     def __init__(self, address: str) -> None:
         if not ray.is_initialized():
             ray.init(address, namespace="benchmark", logging_level="ERROR", log_to_driver=False)
-        self._queue = ray.get_actor("queue")
+        self._queues = {name: ray.get_actor(name) for name in QUEUES}
 
-    def stage(self, array: Array) -> None:
-        self.stage_many([array])
+    def put(self, queue: str, item: Item) -> None:
+        by_value = sum(field.nbytes for field in item.values()) < _BY_VALUE_BYTES
+        ray.get(self._queues[queue].put.remote([item if by_value else ray.put(item)]))
 
-    def unstage(self) -> Array:
-        return self.unstage_many(1)[0]
+    def pop(self, queue: str, like: Item) -> Item:
+        (item,) = ray.get(self._queues[queue].get.remote(1))
+        return ray.get(item) if isinstance(item, ray.ObjectRef) else item
 
-    def stage_many(self, arrays: Sequence[Array]) -> None:
-        ray.get(self._queue.put.remote([each if each.nbytes < _BY_VALUE_BYTES else ray.put(each) for each in arrays]))
+    def put_batch(self, queue: str, batch: Item) -> None:
+        ray.get(self._queues[queue].put.remote([row.tobytes() for row in batch["x"]]))
 
-    def unstage_many(self, count: int) -> list[Array]:
-        items = ray.get(self._queue.get.remote(count))
-        return [ray.get(item) if isinstance(item, ray.ObjectRef) else item for item in items]
+    def pop_batch(self, queue: str, like: Item) -> Item:
+        return split(b"".join(ray.get(self._queues[queue].get.remote(len(like["x"])))), like)
 
 
 class Ray(Peer):
@@ -69,8 +69,8 @@ class Ray(Peer):
             _node_ip_address="127.0.0.1",
         )
         self._roots = set(psutil.Process().children()) - earlier
-        self._queue = _queue_class().options(name="queue").remote()
-        ray.get(self._queue.put.remote([]))
+        self._queues = [_queue_class().options(name=name).remote() for name in QUEUES]
+        ray.get([queue.put.remote([]) for queue in self._queues])
         self.address = (context.address_info["gcs_address"],)
 
     def processes(self) -> list[psutil.Process]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import redis
 
-from peers.base import Array, Client, Peer, free_port
+from peers.base import Client, Item, Peer, free_port, joined, split
 
 
 def redis_program() -> str:
@@ -25,33 +24,38 @@ def redis_program() -> str:
 class RedisClient(Client):
     def __init__(self, port: int, path: str | None) -> None:
         assert redis.utils.HIREDIS_AVAILABLE
-        self._redis = redis.Redis(unix_socket_path=path) if path else redis.Redis("127.0.0.1", port)
+        self._redis = redis.Redis("127.0.0.1", port, unix_socket_path=path, socket_timeout=None)
 
-    def stage(self, array: Array) -> None:
-        self._redis.rpush("benchmark", array.data.cast("B"))
+    def put(self, queue: str, item: Item) -> None:
+        self._redis.rpush(queue, joined(item))
 
-    def unstage(self) -> Array:
-        return np.frombuffer(self._redis.blpop(["benchmark"])[1], np.float32)
+    def pop(self, queue: str, like: Item) -> Item:
+        return split(self._redis.blpop([queue])[1], like)
 
-    def stage_many(self, arrays: Sequence[Array]) -> None:
+    def put_batch(self, queue: str, batch: Item) -> None:
+        """One command, which is quicker than a pipeline of them."""
+        self._redis.rpush(queue, *[row.tobytes() for row in batch["x"]])
+
+    def pop_batch(self, queue: str, like: Item) -> Item:
+        _, rows = self._redis.blmpop(0, 1, queue, direction="LEFT", count=len(like["x"]))
+        return {"x": np.frombuffer(b"".join(rows), like["x"].dtype).reshape(len(rows), -1)}
+
+
+class PipeliningClient(RedisClient):
+    def put_batch(self, queue: str, batch: Item) -> None:
         with self._redis.pipeline(transaction=False) as pipeline:
-            for array in arrays:
-                pipeline.rpush("benchmark", array.tobytes())
+            for row in batch["x"]:
+                pipeline.rpush(queue, row.tobytes())
             pipeline.execute()
-
-    def unstage_many(self, count: int) -> list[Array]:
-        _, items = self._redis.blmpop(0, 1, "benchmark", direction="LEFT", count=count)
-        return [np.frombuffer(item, np.float32) for item in items]
 
 
 class Redis(Peer):
-    connect = RedisClient
-
-    def __init__(self, *, unix: bool) -> None:
+    def __init__(self, variant: str = "") -> None:
         super().__init__()
-        self.name = "Redis, Unix" if unix else "Redis, TCP"
+        self.name = f"Redis, {variant}" if variant else "Redis"
+        self.connect = PipeliningClient if variant == "pipelined" else RedisClient
         self._folder = tempfile.TemporaryDirectory()
         port, path = free_port(), f"{self._folder.name}/socket"
-        self.address = port, path if unix else None
+        self.address = port, path if variant == "Unix" else None
         options = ["--port", str(port), "--bind", "127.0.0.1", "--unixsocket", path, "--save", ""]
         self.launch([redis_program(), *options, "--dir", self._folder.name], port)

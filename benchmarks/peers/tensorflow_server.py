@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from peers.base import Array, Client, Function, Peer, free_port
+import numpy as np
+
+from peers.base import QUEUES, Client, Function, Item, Peer, free_port, joined, split
 from peers.graphs import build_graphs, tensorflow
 
 _SERVE = "import sys, tensorflow as tf; tf.distribute.Server({'localhost': [sys.argv[1]]}).join()"
@@ -14,18 +16,18 @@ class TensorFlowClient(Client):
     def __init__(self, target: str) -> None:
         tf = tensorflow()
         with build_graphs().as_default() as graph:
-            item = tf.placeholder(tf.float32)
-            stage = tf.raw_ops.Stage(values=[item], shared_name="benchmark")
-            (unstage,) = tf.raw_ops.Unstage(dtypes=[tf.float32], shared_name="benchmark")
+            item = tf.placeholder(tf.uint8)
+            stages = {name: tf.raw_ops.Stage(values=[item], shared_name=name) for name in QUEUES}
+            unstages = {name: tf.raw_ops.Unstage(dtypes=[tf.uint8], shared_name=name)[0] for name in QUEUES}
         self._session = tf.Session(target, graph)
-        self._stage = self._session.make_callable(stage, [item])
-        self._unstage = self._session.make_callable(unstage)
+        self._stage = {name: self._session.make_callable(stage, [item]) for name, stage in stages.items()}
+        self._unstage = {name: self._session.make_callable(unstage) for name, unstage in unstages.items()}
 
-    def stage(self, array: Array) -> None:
-        self._stage(array)
+    def put(self, queue: str, item: Item) -> None:
+        self._stage[queue](np.frombuffer(joined(item), np.uint8))
 
-    def unstage(self) -> Array:
-        return self._unstage()
+    def pop(self, queue: str, like: Item) -> Item:
+        return split(self._unstage[queue](), like)
 
     def close(self) -> None:
         self._session.close()
