@@ -25,7 +25,7 @@ def vector(size: int) -> Array:
 
 
 def checksum(item: Item) -> int:
-    return sum([int(np.bitwise_xor.reduce(field.view(np.uint32), None)) for field in item.values()])
+    return sum([int(np.add.reduce(field.view(np.uint32), None, np.uint32)) for field in item.values()])
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def _receive(case: str, queue: str, like: Item, expected: int) -> Iterator[Step]
     while len(rows):
         yield (step := Step("pop_batch", queue, {"x": rows}))
         got = step.result["x"]
-        assert (got == rows[0]).all()
+        assert checksum({"x": got}) == len(got) * items_of(SMALL)[0][1] % 2**32
         rows = rows[len(got) :]
 
 

@@ -26,13 +26,13 @@ from workers import workers
 
 Clients: TypeAlias = dict[Peer, Client]
 Measured: TypeAlias = Iterator[tuple[str, dict[str, Any]]]
-_TURN_SECONDS = 0.2
+_TURN_SECONDS = 0.04
 _PARTS = "hand-overs", "flows", "runs", "transfers"
 
 
-def summary(times: list[float]) -> dict[str, Any]:
-    median, p99 = np.percentile(times, [50, 99])
-    return {"median": float(median), "p99": float(p99), "samples": len(times)}
+def summary(turns: list[list[float]]) -> dict[str, Any]:
+    median, p99 = np.percentile(times := np.concatenate(turns), [50, 99])
+    return {"median": median, "p99": p99, "samples": len(times), "turns": [*map(statistics.median, turns)]}
 
 
 def in_turns(turns: dict[Peer, Callable[[int], list[float]]], seconds: float, rounds: int) -> dict[str, Any]:
@@ -44,18 +44,17 @@ def in_turns(turns: dict[Peer, Callable[[int], list[float]]], seconds: float, ro
             if number < 2:
                 counts[peer] = max(1, round(seconds / statistics.median(taken)))
             else:
-                times[peer.name] += taken
+                times[peer.name].append(taken)
     return {name: summary(own) for name, own in times.items()}
 
 
 def hand_overs(clients: Clients, rounds: int) -> Measured:
     with workers(1, clients) as (echo,):
         for case in cases.HAND_OVERS:
-            playing = [
-                peer for peer in clients if peer.name in report.SYSTEMS or (case != cases.BATCH and "ours" in peer.name)
-            ]
+            left_out = ("pipelined", "asyncio", "TensorFlow") if case == cases.BATCH else ("pipelined",)
+            playing = [peer for peer in clients if not peer.name.endswith(left_out)]
             turns = {peer: functools.partial(cases.hand_over, case, peer, clients[peer], echo) for peer in playing}
-            yield case, in_turns(turns, _TURN_SECONDS / 2, rounds)
+            yield case, in_turns(turns, _TURN_SECONDS, rounds // 4 if case == cases.LARGE else rounds)
 
 
 def flows(clients: Clients, rounds: int) -> Measured:
@@ -64,7 +63,7 @@ def flows(clients: Clients, rounds: int) -> Measured:
         playing = [peer for peer in clients if peer.name in names]
         with workers(case.producers + case.consumers, playing) as crew:
             turns = {peer: lambda count, of=(case, peer, crew): [cases.flow(*of, count)] for peer in playing}
-            yield case.name, in_turns(turns, 1, max(1, rounds // 2))
+            yield case.name, in_turns(turns, 0.5, rounds // 4)
 
 
 def runs(clients: Clients, rounds: int) -> Measured:
@@ -76,16 +75,18 @@ def runs(clients: Clients, rounds: int) -> Measured:
 
 def transfers(clients: Clients, rounds: int) -> Measured:
     ours = [peer for peer in clients if peer.name in (report.LOCAL, report.TCP, report.GRPC)]
-    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    times: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
     with workers(1, ours) as (worker,):
-        for peer in ours * max(1, rounds // 3):
+        for peer in ours:
+            cases.transfer(peer, worker, None)  # a virtual machine's pages are slow when they are new
+        for peer in ours * max(1, rounds // 10):
             once = cases.run_of(cases.SMALL_RUN, clients[peer])
             assert once is not None
-            times[report.IDLE][peer.name] += [cases.spaced(once) for _ in range(300)]
-            times[report.ALONE][peer.name].append(cases.transfer(peer, worker, None)[0])
+            times[report.IDLE][peer.name].append([cases.spaced(once) for _ in range(300)])
+            times[report.ALONE][peer.name].append([cases.transfer(peer, worker, None)[0]])
             seconds, calls = cases.transfer(peer, worker, once)
-            times[report.SHARED][peer.name].append(seconds)
-            times[report.BESIDE][peer.name] += calls
+            times[report.SHARED][peer.name].append([seconds])
+            times[report.BESIDE][peer.name].append(calls)
     for case, by_peer in times.items():
         yield case, {name: summary(own) for name, own in by_peer.items()}
 
@@ -120,7 +121,7 @@ def measure(rounds: int, parts: list[str], without: list[str]) -> dict[str, Any]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10, help="turns for each system in each case")
+    parser.add_argument("--rounds", type=int, default=30, help="turns for each system in a quick case; at least 4")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--without", nargs="+", default=[], help="leaves out the systems whose names have these words")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a folder for the JSON and plot")

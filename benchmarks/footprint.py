@@ -17,11 +17,12 @@ import numpy as np
 
 import cases
 import tensorsession as ts
+from peers.base import Item
 from peers.ours import Ours
-from report import milliseconds, table
+from report import milliseconds, table, verdict
 from tensorsession.v1 import service_pb2_grpc, session_pb2
 
-MIB, GIB = 2**20, 2**30
+MIB, GIB, MILLION = 2**20, 2**30, 10**6
 Rows = Iterator[list[str]]
 
 
@@ -64,8 +65,8 @@ def rounds() -> Rows:
 
 
 def in_turns(*sessions: ts.Session) -> str:
-    """Stage and unstage of 1 KiB in the second session's server, over that in the first's."""
-    array, maps = cases.vector(2**10), [session.staging_map(shared_name="items") for session in sessions]
+    """Put and pop of 1 KiB in the second session's server, over that in the first's."""
+    array, maps = {"x": cases.vector(2**10)}, [session.staging_map(shared_name="items") for session in sessions]
     times: list[list[float]] = [[], []]
     for _ in range(20):
         for staging, own in zip(maps, times, strict=True):
@@ -74,40 +75,73 @@ def in_turns(*sessions: ts.Session) -> str:
     return f"median {median / base:.2f} times; p99 {milliseconds(p99)} ms against {milliseconds(base_p99)} ms"
 
 
-def fill(session: ts.Session, count: int, size: int) -> None:
-    staging, batch = session.staging_map(shared_name="items"), [(None, cases.vector(size))] * min(count, 2**22 // size)
-    for done in range(0, count, len(batch)):
-        staging.put_many(batch[: count - done])
-
-
-def cleared(peer: Ours, session: ts.Session) -> str:
-    before, began = resident(peer), time.perf_counter()
-    clearing, times = session.submit(session.map_clear, shared_name="items"), [began]
-    while not clearing.done():
-        session.stats()
-        times.append(time.perf_counter())
-    clearing.result()
-    took, longest = time.perf_counter() - began, max(np.diff(times), default=0)
+def grown(peer: Ours) -> int:
+    """Resident bytes, once the server has had time to hand back what it freed."""
     time.sleep(2)
-    memory = f"{before}, then {resident(peer)} two seconds after"
-    return f"{memory}; the clear took {took:.2f} s, and held up other calls for {longest:.2f} s at most"
+    return int(peer.processes()[0].memory_info().rss)
+
+
+def fill(session: ts.Session, count: int, item: Item) -> ts.StagingMap:
+    staging = session.staging_map(shared_name="items")
+    batch = {name: np.repeat(field[None], cases.BATCH_ROWS, 0) for name, field in item.items()}
+    for done in range(0, count, cases.BATCH_ROWS):
+        staging.put_batch({name: column[: count - done] for name, column in batch.items()})
+    return staging
+
+
+def held() -> Rows:
+    ((small, _),), ((fields, _),) = cases.items_of(cases.SMALL), cases.items_of(cases.FIELDS)
+    with server() as (peer, session):
+        idle, staging = grown(peer), fill(session, MILLION, small)
+        yield [
+            "A million 1 KiB items in batches, over their bytes",
+            verdict((grown(peer) - idle) / (MILLION * 2**10), 1.15, at_most=True),
+        ]
+        for key in range(MILLION):
+            if key % 100:
+                staging.pop(key)
+        left = (grown(peer) - idle) / (MILLION // 100 * 2**10)
+        yield ["After popping 99 of each 100 by key, over what is left", verdict(left, 3, at_most=True)]
+    with server() as (peer, session):
+        idle, staging = grown(peer), session.staging_map(shared_name="items")
+        for _ in range(MILLION):
+            staging.put(None, small)
+        yield ["The same million put singly", verdict((grown(peer) - idle) / (MILLION * 2**10), 1.3, at_most=True)]
+    with server() as (peer, session):
+        idle, staging = grown(peer), fill(session, MILLION, fields)
+        overhead = (grown(peer) - idle - staging.stats().held_bytes) / MILLION
+        yield ["Bytes of overhead for a five-field item in batches", verdict(overhead, 100, at_most=True)]
+
+
+def cleared() -> Rows:
+    ((fields, _),) = cases.items_of(cases.FIELDS)
+    with server() as (peer, session), ts.connect(session.target) as other:
+        probe, _ = other.staging_map(), fill(session, 10 * MILLION, fields)
+        before, began, times = resident(peer), time.perf_counter(), []
+        clearing = session.submit(session.map_clear, shared_name="items")
+        while not clearing.done():
+            times.append(cases.spaced(probe.size))
+        took, end = time.perf_counter() - began, time.perf_counter() + 3
+        while time.perf_counter() < end:  # in which the memory goes back to the system
+            times.append(cases.spaced(probe.size))
+        assert clearing.result().dropped_items == 10 * MILLION
+        yield ["Clearing 10 million five-field items", f"{took:.1f} s; memory falls from {before} to {resident(peer)}"]
+        yield ["The longest wait of another call meanwhile, in ms", verdict(1000 * max(times), 50, at_most=True)]
 
 
 def scale() -> Rows:
-    with server() as (_, small), server() as (peer, large):
-        fill(small, 10, 2**10)
-        fill(large, 10**6, 2**10)
-        yield ["Stage + unstage with a million items held, against ten", in_turns(small, large)]
-        yield ["Descriptors open with those held", str(peer.processes()[0].num_fds())]
-        yield ["Memory around `map_clear` of a million 1 KiB items", cleared(peer, large)]
-        fill(large, 2**10, MIB)
-        yield ["Memory around `map_clear` of 1,024 1 MiB items", cleared(peer, large)]
-        fill(large, 10, 2**10)
+    ((item, _),) = cases.items_of(cases.SMALL)
+    with server() as (_, small), server() as (_, large):
+        fill(small, 10, item)
+        fill(large, MILLION, item)
+        yield ["Put and pop with a million items held, against ten", in_turns(small, large)]
+        large.map_clear(shared_name="items")
+        fill(large, 10, item)
         for session, count in ((small, 9), (large, 999)):
             with grpc.insecure_channel(session.target, [("grpc.enable_http_proxy", 0)]) as channel:
                 for _ in range(count):
                     service_pb2_grpc.SessionServiceStub(channel).CreateSession(session_pb2.CreateSessionRequest())
-        yield ["Stage + unstage with 1,000 sessions, against ten", in_turns(small, large)]
+        yield ["Put and pop with 1,000 sessions, against ten", in_turns(small, large)]
 
 
 def guards() -> Rows:
@@ -116,9 +150,9 @@ def guards() -> Rows:
         flags += "--max-tenant-memory", "8GiB", "--max-session-memory", "4GiB", "--max-run-time", "1h"
         with open(f"{folder}/tokens", "w") as tokens:
             tokens.write(f"a {'0123456789abcdef' * 2}\n")
-        for transport in ("local", "stream"):
+        for transport in ("local", "tcp"):
             with server(transport=transport) as (_, plain), server(*flags, transport=transport) as (_, guarded):
-                yield [f"Stage + unstage with tenants, limits and metrics on, {transport}", in_turns(plain, guarded)]
+                yield [f"Put and pop with tenants, limits and metrics on, {transport}", in_turns(plain, guarded)]
 
 
 def _huge_put(target: str, session_id: str, transport: str, size: int) -> tuple[str, float, int]:
@@ -147,7 +181,7 @@ def huge() -> Rows:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(*call).result()
 
-    for transport in ("stream", "local"):
+    for transport in ("tcp", "local"):
         with server(transport=transport) as (peer, session):
             handle, *put = in_new_process(_huge_put, session.target, session.id, transport, size)
             session.run([ts.ops.max(session.handle(handle))])  # so that a memory file counts as the server's
@@ -163,7 +197,7 @@ def huge() -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, rounds, scale, guards, huge)}
+    parts = {part.__name__: part for part in (start, rounds, held, cleared, scale, guards, huge)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="`huge` needs 11 GiB of memory")
     print(table(["What", "Measured"], (row for name in parser.parse_args().only for row in parts[name]())))

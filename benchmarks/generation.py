@@ -28,7 +28,7 @@ from generate import empty_cache, generate, output_for, step_inputs
 
 MIB = 2**20
 TURNS, STEPS = 4, 8
-HANDLES, LANE, SENT, LOCAL = "handles, TCP", "handles, local socket", "cache sent both ways, TCP", "in process"
+HANDLES, SAME_HOST, SENT, LOCAL = "handles, TCP", "handles, local socket", "cache sent both ways, TCP", "in process"
 
 
 @contextmanager
@@ -69,7 +69,7 @@ def speeds(ways, rounds):
 def memory(path, prompt, *, restart):
     """The server's resident memory after each 100 tokens. With `restart`, each 100 follow the prompt anew."""
     print("\n| Tokens | Cache | Server | Client | Handles | Nodes |\n|---|---|---|---|---|---|")
-    with server() as (target, process), ts.connect(target, transport="stream") as session:
+    with server() as (target, process), ts.connect(target, transport="tcp") as session:
         model, residents = session.load_model(path), []
         tokens = generate(session, model, prompt)
         for done in range(100, 1001, 100):
@@ -95,13 +95,13 @@ def main():
     met = []
 
     if options.only != "memory":
-        with server() as (target, _), ts.connect(target, transport="stream") as tcp, ts.connect(target) as lane:
-            over_tcp, over_lane = tcp.load_model(path), lane.load_model(path)
+        with server() as (target, _), ts.connect(target, transport="tcp") as tcp, ts.connect(target) as local:
+            over_tcp, over_local = tcp.load_model(path), local.load_model(path)
             runtime = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
             ways = {
                 LOCAL: lambda: in_process(runtime, over_tcp.inputs, prompt),
                 HANDLES: lambda: generate(tcp, over_tcp, prompt),
-                LANE: lambda: generate(lane, over_lane, prompt),
+                SAME_HOST: lambda: generate(local, over_local, prompt),
                 SENT: lambda: generate(tcp, over_tcp, prompt, keep=lambda fetch: fetch),
             }
             rates = speeds(ways, options.rounds)

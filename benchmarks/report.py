@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -51,18 +52,23 @@ def _verdicts(results: Results) -> Iterator[list[str]]:
     def median(case: str, system: str) -> float:
         return results[case][system]["median"]
 
+    def speed(case: str, ours: str, other: str) -> float:
+        """Over the other's, turn by turn, since the machine's own speed drifts."""
+        pairs = zip(results[case][other]["turns"], results[case][ours]["turns"], strict=True)
+        return float(statistics.median(theirs / mine for theirs, mine in pairs))
+
     def row(title: str, ratio: Callable[[str], float], *wanted: float | None, at_most: bool = False) -> Iterator[Any]:
         with contextlib.suppress(KeyError):  # it was left out of this run
             goals = zip((LOCAL, TCP), wanted, strict=True)
             yield [title, *(verdict(ratio(ours), goal, at_most=at_most) if goal else "" for ours, goal in goals)]
 
     for case, peer, *wanted in _AGAINST_PEERS:
-        yield from row(f"{case}, against {peer}", lambda ours, c=case, p=peer: median(c, p) / median(c, ours), *wanted)
+        yield from row(f"{case}, against {peer}", lambda ours, c=case, p=peer: speed(c, ours, p), *wanted)
     for variant in ("asyncio", "--state-dir"):
         for case in _SIZES:
             yield from row(
                 f"{case} with {variant}, against plain",
-                lambda ours, c=case, v=variant: median(c, ours) / median(c, f"{ours}, {v}"),
+                lambda ours, c=case, v=variant: speed(c, f"{ours}, {v}", ours),
                 0.8,
                 0.8,
             )
@@ -75,7 +81,7 @@ def _verdicts(results: Results) -> Iterator[list[str]]:
     title = "p99 of small runs beside 1 GiB, over their idle median"
     yield from row(title, lambda ours: results[BESIDE][ours]["p99"] / median(IDLE, ours), 10, 10, at_most=True)
     title = "By gRPC, against TensorFlow, at the worst size"
-    yield from row(title, lambda _: min(median(case, TENSORFLOW) / median(case, GRPC) for case in _SIZES), None, 1)
+    yield from row(title, lambda _: min(speed(case, GRPC, TENSORFLOW) for case in _SIZES), None, 1)
 
 
 def _time(case: str, result: dict[str, Any]) -> str:

@@ -4,10 +4,13 @@ import graphlib
 import re
 
 import grimp
+import pytest
 
 from support.tools import ROOT
 from tensorsession._protocol import protobuf
 from tensorsession._protocol.methods import HELLO, METHODS
+from tensorsession_server.resources.queue import Queue
+from tensorsession_server.resources.registry import Resource
 
 
 def test_the_server_imports_only_the_protocol_but_where_it_is_a_client():
@@ -34,3 +37,15 @@ def test_the_method_table_and_the_typed_messages_agree_with_the_protocol():
         for kind, proto in ((method.request, binding.request), (method.response, binding.response)):
             assert set(kind.__struct_fields__) - elsewhere == set(proto.DESCRIPTOR.fields_by_name) - elsewhere - unused
     assert METHODS[0] is HELLO
+
+
+def test_a_resource_kind_that_lacks_a_part_fails_at_import():
+    with pytest.raises(TypeError, match="'half' lacks capture, restore"):
+
+        class Half(Resource, kind="half"):
+            usage = destroy = print
+
+    with pytest.raises(TypeError, match="registered already"):
+
+        class Twin(Queue, kind="queue"):
+            pass

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tensorsession._client import Attached, Client
 from tensorsession._graph.lowering import Lowered, lower
 from tensorsession._graph.value import Kept, Operand, Value
@@ -35,21 +37,34 @@ def run(
     fetches, targets = _listed(fetches, "fetches"), _listed(targets, "targets")
     if feeds is not None and type(feeds) is not dict and not isinstance(feeds, Mapping):
         raise InvalidArgument(f"feeds must be a dict, such as {{x: array}}, not a {type(feeds).__name__}")
-    kept = [position for position, fetch in enumerate(fetches) if type(fetch) is Kept]
-    wanted = [_resolve(client, each.fetch if type(each) is Kept else each) for each in (*fetches, *targets)]
-    fed = [(_resolve(client, place), value) for place, value in feeds.items()] if feeds else []
-    values = [each for each in wanted if isinstance(each, Value)]
-    if len(values) < len(wanted):  # a name may depend on any feed
-        values += [place for place, _ in fed if isinstance(place, Value)]
-    lowered = lower([value._node for value in values]) if values else None
-    names = [_name(lowered, each) or "" for each in wanted]
-    # A feed that has no name is one on which nothing that is wanted depends.
-    sent_feeds = [_feed(name, value, place) for place, value in fed if (name := _name(lowered, place)) is not None]
+    kept: list[int] = []
+    wanted: list[Any] = []
+    values: list[Value] = []
+    for each in (*fetches, *targets):
+        if type(each) is Kept:
+            kept += [len(wanted)] * (len(wanted) < len(fetches))
+            each = each.fetch
+        wanted.append(found := _resolve(client, each))
+        if type(found) is not str:
+            values.append(found)
+    fed, by_name = [], len(values) < len(wanted)
+    for place, value in feeds.items() if feeds else ():
+        fed.append((found := _resolve(client, place), value))
+        if by_name and type(found) is not str:  # a name may depend on any feed
+            values.append(found)
+    lowered = None
+    if values:
+        lowered = lower([value._node for value in values])
+        wanted = [_name(lowered, each) or "" for each in wanted]
+    sent_feeds: list[m.Feed] = []
+    request = m.Run(sent_feeds, tuple(wanted[: len(fetches)]), (), kept, bool(trace))
+    for place, value in fed:
+        if (name := _name(lowered, place)) is not None:  # or else nothing that is wanted depends on it
+            sent_feeds.append(_feed(name, value, place))
     for name, node in lowered.hidden_feeds if lowered else ():
         sent_feeds.append(_feed(name, getattr(node(), "feed", None), ""))
-    request = m.Run(sent_feeds, tuple(names[: len(fetches)]), (), kept, bool(trace))
     if targets:
-        request.targets = tuple([name.partition(":")[0] for name in names[len(fetches) :]])
+        request.targets = tuple([name.partition(":")[0] for name in wanted[len(fetches) :]])
     sent, lease, response = client.sent_nodes, client.lease, None
     while response is None:
         epoch = client.endpoint.info.epoch
@@ -79,16 +94,19 @@ def run(
 
 
 def _listed(things: Iterable[object], what: str) -> list[object] | tuple[object, ...]:
-    if isinstance(things, list | tuple):
+    if isinstance(things, (list, tuple)):
         return things
     if isinstance(things, str | Operand | Kept | Mapping) or not isinstance(things, Iterable):
         raise InvalidArgument(f"{what} must be a list, as in run([y]), not a {type(things).__name__}")
     return list(things)
 
 
-def _resolve(client: Client, thing: object) -> Value | str:
+def _resolve(client: Client, thing: object) -> Any:
+    """A `Value`, or a name that only the server knows."""
     if isinstance(thing, str):
-        return client.sent_nodes.resolve(text(thing, "a name"))
+        return client.sent_nodes.resolve(
+            thing if type(thing) is str and thing.isascii() else str.__str__(text(thing, "a name"))
+        )
     if isinstance(thing, Operand):
         return thing._as_value()
     raise InvalidArgument(
@@ -101,9 +119,9 @@ def _name(lowered: Lowered | None, thing: Value | str) -> str | None:
 
 
 def _feed(name: str, value: object, place: Value | str) -> m.Feed:
-    if isinstance(value, TensorArrayBase):
+    if type(value) is not np.ndarray and isinstance(value, TensorArrayBase):
         return m.Feed(name, m.Reference(m.TENSOR_ARRAY, value._name))
     try:
-        return m.Feed(name, as_tensor(value, place.dtype if isinstance(place, Value) else None))
+        return m.Feed(name, as_tensor(value, None if isinstance(place, str) else place.dtype))
     except InvalidArgument as error:
         raise InvalidArgument(f"the feed for {place!r}: {error.message}", error.reason) from None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.access import unary
-from support.graphs import const, graph, node
+from support.graphs import const, graph, node, shape
 from tensorsession.v1.listing_pb2 import ListResourcesRequest
 from tensorsession.v1.staging_map_pb2 import MapPopRequest
 
@@ -33,6 +33,14 @@ def test_sizes_are_listed_and_no_whole_id(server, session):
     assert [each.held_bytes for each in listing.sessions if each.label == label] == [400_059]
     for secret in (session.id, session.id[-12:], small.export(), large.export()):
         assert secret.encode() not in listing.SerializeToString()
+
+
+def test_every_kind_of_resource_is_listed(server, session):
+    variable = node("v", "VariableV2", dtype=np.float32, shape=shape(3), shared_name="v")
+    session.extend(graph(variable, const("ones", [1, 1, 1], np.float32), node("set", "Assign", "v", "ones")))
+    session.run([], targets=["set"])
+    (listed,) = unary(server, ListResourcesRequest(tensors=True)).resources
+    assert (listed.kind, listed.name, listed.size, listed.held_bytes) == ("variable", "v", 3, 12)
 
 
 def test_a_listing_is_bounded_and_says_what_it_left_out(server, session):

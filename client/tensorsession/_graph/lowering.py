@@ -110,5 +110,5 @@ class SentNodes:
 
     def resolve(self, name: str) -> Value | str:
         """The value that has this name, if this process still has it. Else the server will know."""
-        value = self.by_name.get(name if ":" in name else f"{name}:0")
+        value = self.by_name.get(name if ":" in name else f"{name}:0") if self.by_name else None
         return name if value is None else value

@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,9 +32,11 @@ READ_BYTES = 64 * 1024
 SECRET_BYTES = 16
 _VERSION = b"frames1 "
 _HEADER_BYTES = HEADER.size
+_unpack_header = HEADER.unpack_from
 _MAX_BUFFERS = 512  # of one write
 _METHOD_NUMBERS = {method: number for number, method in enumerate(METHODS)}
 _NO_ENVELOPE = Envelope()
+_nbytes = attrgetter("nbytes")
 _encode = msgspec.msgpack.encode
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_error = msgspec.msgpack.Decoder(CallError).decode
@@ -113,8 +116,7 @@ class FrameCodec(Codec[Frame]):
 
     def pieces(self, number: int, payloads: Sequence[Payload]) -> Iterator[Frame]:
         for payload in payloads:
-            size = sum([array.nbytes for array in payload])
-            if self._passes_files and size >= memory.FILE_BYTES:
+            if self._passes_files and (size := sum(map(_nbytes, payload))) >= memory.FILE_BYTES:
                 try:
                     file = memory.file_of(payload[0]) if len(payload) == 1 else None
                     if file is None and self._makes_files:
@@ -161,7 +163,13 @@ class FrameParser:
             data = self._unparsed + data
         position, end = self._skipping, len(data)
         while (start := position + _HEADER_BYTES) <= end:
-            header = kind, _, _, length, number = HEADER.unpack_from(data, position)
+            header = kind, _, _, length, number = _unpack_header(data, position)
+            if kind <= ERROR and (position := start + length) <= end and length <= self._max_message_bytes:
+                self._on_message(header, data[start:position])
+                if position == end:
+                    self._skipping, self._unparsed = 0, b""
+                    return
+                continue
             if kind == CHUNK and length <= CHUNK_BYTES:
                 space = self._receiver.chunk_space(number, length)
             elif kind > ERROR:
@@ -170,10 +178,8 @@ class FrameParser:
             elif length > self._max_message_bytes:
                 self._receiver.on_error(number, too_large(length, self._max_message_bytes))
                 space = None
-            elif start + length <= end:
-                self._on_message(header, data[start : start + length])
-                space = None
             elif length < READ_BYTES:
+                position = start - _HEADER_BYTES
                 break
             else:
                 space = memory.allocate(length).data if self._receiver.reserve(number, length) else None

@@ -617,6 +617,15 @@ class ListedModel(Message):
     age_seconds: float
 
 
+class ListedResource(Message):
+    kind: str
+    container: str
+    name: str
+    session: str
+    size: int
+    held_bytes: int
+
+
 class ListedWait(Message):
     session: str
     producer: bool
@@ -645,5 +654,7 @@ class Listing(Message):
     wait_count: int
     models: list[ListedModel]
     model_count: int
+    resources: list[ListedResource]
+    resource_count: int
     missing_shards: list[int]
     epoch: int

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from tensorsession._protocol import memory
 from tensorsession._protocol.dtypes import Array
@@ -21,15 +22,12 @@ Payload: TypeAlias = Sequence[Array]
 Piece = TypeVar("Piece")
 
 
-class Payloads:
+class Payloads(Struct, gc=False):
     """Those of a message that is being encoded."""
 
-    __slots__ = ("inline_bytes", "parts", "sizes")
-
-    def __init__(self) -> None:
-        self.parts: list[Payload] = []
-        self.sizes: list[int] = []
-        self.inline_bytes = 0
+    parts: list[Payload] = []
+    sizes: list[int] = []
+    inline_bytes: int = 0
 
     def stays_inline(self, size: int) -> bool:
         if size >= PAYLOAD_BYTES or (size and self.inline_bytes > _MAX_INLINE_BYTES):
@@ -39,7 +37,7 @@ class Payloads:
 
     def add(self, payload: Payload) -> int:
         self.parts.append(payload)
-        self.sizes.append(sum([array.nbytes for array in payload]))
+        self.sizes.append(payload[0].nbytes if len(payload) == 1 else sum([array.nbytes for array in payload]))
         return len(self.parts) - 1
 
 

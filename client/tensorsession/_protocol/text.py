@@ -52,6 +52,10 @@ def format_bytes(count: int) -> str:
     return f"{count / 1024**power:.4g} {' KMGTPE'[power]}iB"
 
 
+def format_count(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
 def quote(text: str | bytes, limit: int = 120) -> str:
     """A client's text for a message or a log: escaped, and cut short, since gRPC drops a long status."""
     if isinstance(text, bytes):

@@ -116,7 +116,7 @@ class ListedWait(_message.Message):
     def __init__(self, session: _Optional[str] = ..., producer: bool = ..., kind: _Optional[str] = ..., container: _Optional[str] = ..., name: _Optional[str] = ..., key: _Optional[int] = ..., age_seconds: _Optional[float] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class ListResourcesResponse(_message.Message):
-    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "missing_shards", "epoch")
+    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "missing_shards", "resources", "resource_count", "epoch")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +134,8 @@ class ListResourcesResponse(_message.Message):
     MODELS_FIELD_NUMBER: _ClassVar[int]
     MODEL_COUNT_FIELD_NUMBER: _ClassVar[int]
     MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    RESOURCE_COUNT_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     held_bytes: int
@@ -152,5 +154,23 @@ class ListResourcesResponse(_message.Message):
     models: _containers.RepeatedCompositeFieldContainer[ListedModel]
     model_count: int
     missing_shards: _containers.RepeatedScalarFieldContainer[int]
+    resources: _containers.RepeatedCompositeFieldContainer[ListedResource]
+    resource_count: int
     epoch: int
-    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ListedModel, _Mapping]]] = ..., model_count: _Optional[int] = ..., missing_shards: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ListedModel, _Mapping]]] = ..., model_count: _Optional[int] = ..., missing_shards: _Optional[_Iterable[int]] = ..., resources: _Optional[_Iterable[_Union[ListedResource, _Mapping]]] = ..., resource_count: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class ListedResource(_message.Message):
+    __slots__ = ("kind", "container", "name", "session", "size", "held_bytes")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    container: str
+    name: str
+    session: str
+    size: int
+    held_bytes: int
+    def __init__(self, kind: _Optional[str] = ..., container: _Optional[str] = ..., name: _Optional[str] = ..., session: _Optional[str] = ..., size: _Optional[int] = ..., held_bytes: _Optional[int] = ...) -> None: ...

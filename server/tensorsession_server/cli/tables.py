@@ -67,7 +67,7 @@ def lines(listing: m.Listing, samples: tuple[Sample, Sample] | None = None, heig
     if listing.missing_shards:
         summary += f", without shard {', '.join(map(str, listing.missing_shards))}, which did not answer"
     every = _maps(listing, samples), _waits(listing), _sessions(listing), _handles(listing), _tensor_arrays(listing)
-    tables = [table for table in (*every, _models(listing)) if table.rows]
+    tables = [table for table in (*every, _resources(listing), _models(listing)) if table.rows]
     most = height
     while height and most and most > 1 and sum(min(len(table.rows), most) + 3 for table in tables) >= height:
         most -= 1
@@ -137,6 +137,20 @@ def _handles(listing: m.Listing) -> _Table:
 def _tensor_arrays(listing: m.Listing) -> _Table:
     rows = [(each.label, each.session, each.dtype, each.size, *_size_and_age(each)) for each in listing.tensor_arrays]
     return _Table(("ARRAY", "SESSION", "DTYPE", "#ELEMENTS", "#SIZE", "#AGE"), rows, listing.tensor_array_count)
+
+
+def _resources(listing: m.Listing) -> _Table:
+    rows = [
+        (
+            readings.place_name(each.container, each.name),
+            each.kind,
+            each.session or "-",
+            each.size,
+            format_bytes(each.held_bytes),
+        )
+        for each in listing.resources
+    ]
+    return _Table(("RESOURCE", "KIND", "SESSION", "#ELEMENTS", "#SIZE"), rows, listing.resource_count)
 
 
 def _models(listing: m.Listing) -> _Table:

@@ -56,6 +56,7 @@ async def _listing(peers: Peers, request: m.ListResources, listing: m.Listing) -
     listing.maps = first(maps, lambda listed: listed.stats.held_bytes)
     listing.waits = first(listing.waits, lambda wait: wait.age_seconds)
     listing.sessions, listing.handles = first(listing.sessions), first(listing.handles)
+    listing.resources = first(listing.resources)
     listing.tensor_arrays, listing.models = first(listing.tensor_arrays), first(listing.models)
 
 

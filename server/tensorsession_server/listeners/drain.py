@@ -20,7 +20,7 @@ async def drain(host: Host, connections: Iterable[Connection[Any]], timeout: flo
     give_up, quiet = time.monotonic() + timeout, False
     while True:
         for tenant in host.tenants.values():  # again and again, as a run that computes now may block later
-            for wait in [wait for place in census.places(tenant) for wait in census.waits(place)]:
+            for wait in [wait for place in census.places(tenant) for wait in place.resource.waits()]:
                 wait.waiter.fail(stopping())
         await asyncio.sleep(_POLL_SECONDS)
         sessions = [session for tenant in host.tenants.values() for session in tenant.sessions.values()]

@@ -8,6 +8,7 @@ import ctypes
 import gc
 import resource
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ import numpy as np
 from tensorsession._protocol import memory
 from tensorsession_server.memory.ledger import Account
 
-_TRIM_INTERVAL_SECONDS = 0.5
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_TRIM_INTERVAL_SECONDS = 0.25
 _WORTH_TRIMMING_BYTES = 48 * 1024**2
 
 
@@ -31,11 +33,16 @@ def prepare_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def trim() -> None:
+    """Hands freed memory back to the system. No thread can allocate meanwhile, so it is best done little by little."""
+    if _malloc_trim is not None:
+        _malloc_trim(0)
+
+
 async def return_freed_memory(account: Account) -> None:
-    """glibc keeps freed memory for reuse. This hands it back to the system when there is much of it."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    """glibc keeps freed memory for reuse. This trims it when there is much, or when there is some and no more comes."""
     statm = Path("/proc/self/statm")
-    if trim is None or not statm.exists():
+    if _malloc_trim is None or not statm.exists():
         return
 
     def unaccounted() -> int:
@@ -44,9 +51,11 @@ async def return_freed_memory(account: Account) -> None:
 
     floor = unaccounted()
     while True:
+        busy_before = time.process_time()
         await asyncio.sleep(_TRIM_INTERVAL_SECONDS)
+        idle = time.process_time() - busy_before < _TRIM_INTERVAL_SECONDS / 20
         with contextlib.suppress(OSError):  # out of descriptors for the moment
-            if unaccounted() > floor + _WORTH_TRIMMING_BYTES:
-                await asyncio.to_thread(trim, 0)
+            if unaccounted() > floor + _WORTH_TRIMMING_BYTES // (16 if idle else 1):
+                await asyncio.to_thread(trim)
                 floor = unaccounted()
             floor = min(floor, unaccounted())

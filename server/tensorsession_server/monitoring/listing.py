@@ -13,11 +13,11 @@ import msgspec
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import dtype_name
+from tensorsession._protocol.text import format_count
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
 from tensorsession_server.memory.values import size_of
-from tensorsession_server.monitoring.wait_causes import cause_of
-from tensorsession_server.resources.queue import Queue
+from tensorsession_server.resources.registry import Wait
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.names import describe_map
 from tensorsession_server.sessions import census
@@ -27,9 +27,10 @@ from tensorsession_server.sessions.tenant import Tenant
 _DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 _MAX_HANDLES_SEEN = 100_000
-# Six lists of this size fit in gRPC's default limit on a reply.
-_MAX_LIST_BYTES = 640 * 1024
+# Seven lists of this size fit in gRPC's default limit on a reply.
+_MAX_LIST_BYTES = 560 * 1024
 _MAX_FIELDS = 2000
+_TAKERS_NAMED = 3
 _TAG_BYTES = 32  # what protobuf adds to an entry
 
 
@@ -46,8 +47,9 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> m.Listin
     now, limit = time.time(), min(limit, MAX_LIMIT)
     sessions = list(tenant.sessions.values())
     places = list(census.places(tenant))
-    maps = [(place.buffer, place) for place in places if isinstance(place.buffer, StagingMap)]
-    waits = [wait for place in places for wait in census.waits(place)]
+    maps = [(place.resource, place) for place in places if isinstance(place.resource, StagingMap)]
+    others = [place for place in places if not isinstance(place.resource, StagingMap)]
+    waits = [(place, wait) for place in places for wait in place.resource.waits()]
     takers: defaultdict[object, Counter[str]] = defaultdict(Counter)
     for session in sessions:
         for take in session.takes:
@@ -56,7 +58,7 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> m.Listin
         takers[take.staging]["(on some shard)"] += take.count
     largest = heapq.nlargest(limit, sessions, key=lambda session: session.account.held)
     fullest = heapq.nlargest(limit, maps, key=lambda pair: pair[0].nbytes)
-    longest = heapq.nsmallest(limit, waits, key=lambda wait: wait.waiter.since)
+    longest = heapq.nsmallest(limit, waits, key=lambda pair: pair[1].waiter.since)
     return m.Listing(
         tenant=tenant.name,
         held_bytes=tenant.account.held,
@@ -70,10 +72,12 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> m.Listin
         tensor_array_count=sum(session.tensor_array_count for session in sessions),
         maps=_bounded(_map(staging, place, now, _MAX_FIELDS // len(fullest)) for staging, place in fullest),
         map_count=len(maps),
-        waits=_bounded(_wait(wait, takers[wait.place.buffer], now) for wait in longest),
+        waits=_bounded(_wait(place, wait, takers[place.resource], now) for place, wait in longest),
         wait_count=len(waits),
         models=_bounded(_models(tenant, limit, now) if len(tenant.models) else ()),
         model_count=len(tenant.models),
+        resources=_bounded(_resources(others, limit) if tensors else ()),
+        resource_count=len(others),
         missing_shards=[],
         epoch=tenant.epoch,
     )
@@ -157,18 +161,28 @@ def _map(staging: StagingMap, place: census.Place, now: float, most_fields: int)
     )
 
 
-def _kind(buffer: object) -> str:
-    return "map" if isinstance(buffer, StagingMap) else "queue" if isinstance(buffer, Queue) else "staging area"
+def _resources(places: list[census.Place], limit: int) -> list[m.ListedResource]:
+    listed = (
+        m.ListedResource(place.resource.noun, place.container, place.name, place.owner, *place.resource.usage())
+        for place in islice(places, MAX_LIMIT)
+    )
+    return heapq.nlargest(limit, listed, key=lambda each: each.held_bytes)
 
 
-def _wait(wait: census.Wait, takers: Counter[str], now: float) -> m.ListedWait:
+def _wait(place: census.Place, wait: Wait, takers: Counter[str], now: float) -> m.ListedWait:
+    """`takers` has how many of the resource's items each session has taken, by its label."""
+    cause = place.resource.cause_of(wait)
+    if takers:
+        names = ", ".join(label for label, _ in takers.most_common(_TAKERS_NAMED))
+        others = " and others" if len(takers) > _TAKERS_NAMED else ""
+        cause += f"; session {names}{others} took {format_count(takers.total(), 'item')} and has not committed"
     return m.ListedWait(
         session=wait.waiter.session_id[-8:],
         producer=wait.producing,
-        kind=_kind(wait.place.buffer),
-        container=wait.place.container,
-        name=wait.place.name,
+        kind=place.resource.noun,
+        container=place.container,
+        name=place.name,
         key=wait.key,
         age_seconds=_age(wait.waiter.since, now),
-        cause=cause_of(wait, takers),
+        cause=cause,
     )

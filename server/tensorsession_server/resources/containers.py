@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorsession._protocol.placement import DEFAULT_CONTAINER as DEFAULT_CONTAINER
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
+from tensorsession_server.resources.registry import Resource
 from tensorsession_server.resources.waiting import WaitingRoom
 
 if TYPE_CHECKING:
@@ -20,11 +21,6 @@ MAX_NAME_LENGTH = 1024
 _CONTAINER_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9.\-/]*")
 _RESOURCE_OVERHEAD = 2048
 _MAX_OPENED = 1024
-
-
-class Resource(Protocol):
-    def destroy(self) -> None:
-        """Frees its tensors and fails its waiters. Nothing finds it by name afterwards."""
 
 
 R = TypeVar("R", bound=Resource)

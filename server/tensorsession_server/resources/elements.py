@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorsession._protocol.dtypes import STRING, Array, DType
+from tensorsession._protocol.text import format_count
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import compact
@@ -58,6 +59,11 @@ def pieces(value: Array, lengths: Sequence[int]) -> list[Array]:
         return [value[start:stop].copy() for start, stop in bounds]
     value = compact(value)
     return [value[start:stop] for start, stop in bounds]
+
+
+def cause_among(count: int, *, producing: bool) -> str:
+    """Why a call waits on a collection of that many elements."""
+    return f"it holds {format_count(count, 'item')}, " + ("and is full" if producing else "which is too few")
 
 
 def let_stand(result: object) -> None:

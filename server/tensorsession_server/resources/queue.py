@@ -6,15 +6,17 @@ import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorsession._protocol.dtypes import DType
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Cancelled, OutOfRange
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.resources.elements import Element, hold_elements, let_stand, release_elements
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.elements import Element, cause_among, hold_elements, let_stand, release_elements
+from tensorsession_server.resources.registry import Document, Resource, Source, Usage, Wait
 from tensorsession_server.resources.shapes import PartialShape
-from tensorsession_server.resources.waiting import Waiter, WaitingRoom, WaitQueue, waiting_on
+from tensorsession_server.resources.waiting import WaitingRoom, WaitQueue, waiting_on
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class _Batch(NamedTuple):
     may_be_short: bool
 
 
-class Queue:
+class Queue(Resource, kind="queue"):
     """A batch may be larger than the capacity: what the first consumer is waiting to take does not count towards it.
 
     Those elements stay in the queue until the batch is whole, so a consumer that gives up loses nothing.
@@ -56,11 +58,48 @@ class Queue:
         self._producers: WaitQueue[deque[Element] | None, None] = WaitQueue(room, self._settle)
         self._consumers: WaitQueue[_Batch, list[Element]] = WaitQueue(room, self._settle)
 
-    def waiting_producers(self) -> Iterator[Waiter[Any, None]]:
-        return iter(self._producers.waiters())
+    def waits(self) -> Iterator[Wait]:
+        yield from (Wait(waiter, True) for waiter in self._producers.waiters())
+        yield from (Wait(waiter, False) for waiter in self._consumers.waiters())
 
-    def waiting_consumers(self) -> Iterator[tuple[None, Waiter[Any, Any]]]:
-        return ((None, waiter) for waiter in self._consumers.waiters())
+    def cause_of(self, wait: Wait) -> str:
+        return cause_among(len(self.elements), producing=wait.producing)
+
+    def usage(self) -> Usage:
+        return Usage(len(self.elements), sum(tensor.nbytes for element in self.elements for tensor in element))
+
+    def capture(self) -> Document:
+        spec = self.spec
+        return {
+            "dtypes": spec.component_types,
+            "shapes": spec.shapes,
+            "capacity": spec.capacity,
+            "padding": spec.padding,
+            "min_after_dequeue": spec.min_after_dequeue,
+            "seeds": spec.seeds,
+            "shuffler": self.shuffler and self.shuffler.getstate()[1],
+            "closed": self.closed,
+            "entries": list(self.elements),
+        }
+
+    @classmethod
+    def restore(cls, document: Document, source: Source) -> Queue:
+        spec = QueueSpec(
+            component_types=fields.many(fields.dtype)(document["dtypes"]),
+            shapes=fields.many(fields.partial_shape)(document["shapes"]),
+            capacity=fields.integer(document["capacity"]),
+            padding=fields.flag(document["padding"]),
+            shuffle=document["shuffler"] is not None,
+            min_after_dequeue=fields.integer(document["min_after_dequeue"]),
+            seeds=fields.row(fields.integer, fields.integer)(document["seeds"]),
+        )
+        queue = cls(source.account, source.containers.waiting_room, source.name, spec)
+        if queue.shuffler is not None:
+            queue.shuffler.setstate((random.Random.VERSION, fields.many(fields.length)(document["shuffler"]), None))
+        queue.elements.extend(fields.many(fields.many(source.tensor))(document["entries"]))
+        hold_elements(source.account, queue.elements)
+        queue.closed = fields.flag(document["closed"])
+        return queue
 
     def size(self) -> int:
         claimed = min(self._available(), self._consumers.first.want.count_wanted) if self._consumers else 0

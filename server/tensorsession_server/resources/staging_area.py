@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from tensorsession._protocol.text import format_bytes, quote
 from tensorsession.errors import Cancelled, ResourceExhausted
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import size_of
-from tensorsession_server.resources.elements import Element, hold_elements, let_stand, release_elements
-from tensorsession_server.resources.waiting import Waiter, WaitingRoom, WaitQueue, waiting_on
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.elements import Element, cause_among, hold_elements, let_stand, release_elements
+from tensorsession_server.resources.registry import Document, Resource, Source, Usage, Wait
+from tensorsession_server.resources.waiting import WaitingRoom, WaitQueue, waiting_on
 
 
 def _bytes_of(element: Element) -> int:
     return sum(map(size_of, element))
 
 
-class StagingArea:
+class StagingArea(Resource, kind="staging area"):
     """A limit of 0 is no limit."""
 
     def __init__(self, account: Account, room: WaitingRoom, name: str, capacity: int, memory_limit: int) -> None:
@@ -34,11 +35,28 @@ class StagingArea:
         self._consumers: WaitQueue[None, Element] = WaitQueue(room, self._settle)
         self._peekers: WaitQueue[int, Element] = WaitQueue(room, self._settle)
 
-    def waiting_producers(self) -> Iterator[Waiter[Any, None]]:
-        return iter(self._producers.waiters())
+    def waits(self) -> Iterator[Wait]:
+        for line in (self._producers, self._consumers, self._peekers):
+            yield from (Wait(waiter, line is self._producers) for waiter in line.waiters())
 
-    def waiting_consumers(self) -> Iterator[tuple[None, Waiter[Any, Any]]]:
-        return ((None, waiter) for waiter in self._consumers.waiters() + self._peekers.waiters())
+    def cause_of(self, wait: Wait) -> str:
+        return cause_among(len(self.elements), producing=wait.producing)
+
+    def usage(self) -> Usage:
+        return Usage(len(self.elements), self._bytes)
+
+    def capture(self) -> Document:
+        return {"capacity": self.capacity, "memory_limit": self.memory_limit, "entries": list(self.elements)}
+
+    @classmethod
+    def restore(cls, document: Document, source: Source) -> StagingArea:
+        limits = fields.integer(document["capacity"]), fields.integer(document["memory_limit"])
+        area = cls(source.account, source.containers.waiting_room, source.name, *limits)
+        elements = fields.many(fields.many(source.tensor))(document["entries"])
+        hold_elements(source.account, elements)
+        for element in reversed(elements):
+            area.give_back(element)
+        return area
 
     async def put(self, element: Element) -> None:
         size = _bytes_of(element)

@@ -10,6 +10,8 @@ from tensorsession._protocol.dtypes import Array, DType
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Aborted
 from tensorsession_server.memory.ledger import Account
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.registry import Document, Resource, Source, Usage
 
 
 class Layer(NamedTuple):
@@ -35,7 +37,7 @@ class TableSpec:
     mutable: bool
 
 
-class Table:
+class Table(Resource, kind="table"):
     """A cell that points to its entries. One that is not mutable is uninitialized while it has none."""
 
     def __init__(self, account: Account, name: str, spec: TableSpec) -> None:
@@ -53,6 +55,21 @@ class Table:
         self._account.hold_all(array for layer in entries.layers for array in layer)
         self._account.release_all(array for layer in self.entries.layers for array in layer)
         self.entries = entries
+
+    def usage(self) -> Usage:
+        return Usage(self.entries.size, sum(array.nbytes for layer in self.entries.layers for array in layer))
+
+    def capture(self) -> Document:
+        return {**vars(self.spec), "size": self.entries.size, "entries": self.entries.layers}
+
+    @classmethod
+    def restore(cls, document: Document, source: Source) -> Table:
+        dtypes = fields.dtype(document["key_dtype"]), fields.dtype(document["value_dtype"])
+        spec = TableSpec(*dtypes, fields.shape(document["value_shape"]), fields.flag(document["mutable"]))
+        table = cls(source.account, source.name, spec)
+        layers = tuple(Layer(*fields.many(source.tensor)(entry)) for entry in document["entries"])
+        table.store(Entries(layers, fields.length(document["size"])))
+        return table
 
     def destroy(self) -> None:
         self.store(Entries())

@@ -10,14 +10,16 @@ from tensorsession._protocol.dtypes import Array, DType, dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Aborted, FailedPrecondition, InvalidArgument
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.memory.values import Ref, compact
+from tensorsession_server.memory.values import Ref, compact, size_of
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.registry import Document, Resource, Source, Usage
 from tensorsession_server.resources.shapes import PartialShape
 
 # The cell, the ledger's entry, and the argument of `getrefcount`.
 _REFERENCES_WHEN_UNSHARED = 3
 
 
-class Variable(Ref):
+class Variable(Ref, Resource, kind="variable"):
     def __init__(self, account: Account, name: str, dtype: DType, declared_shape: PartialShape = None) -> None:
         self.name = name
         self.dtype = dtype
@@ -54,6 +56,20 @@ class Variable(Ref):
                 f"variable {quote(self.name)} holds {dtype_name(self.dtype)}, not {dtype_name(dtype)}"
             )
 
+    def usage(self) -> Usage:
+        return Usage(0, 0) if self.value is None else Usage(self.value.size, size_of(self.value))
+
+    def capture(self) -> Document:
+        return {"label": self.name, "dtype": self.dtype, "shape": self.declared_shape, "value": self.value}
+
+    @classmethod
+    def restore(cls, document: Document, source: Source) -> Variable:
+        dtype, shape = fields.dtype(document["dtype"]), fields.partial_shape(document["shape"])
+        variable = cls(source.account, fields.text(document["label"]), dtype, shape)
+        if document["value"] is not None:
+            variable.assign(source.tensor(document["value"]))
+        return variable
+
     def destroy(self) -> None:
         self._swap(None)
         self._destroyed = True
@@ -68,7 +84,7 @@ class Variable(Ref):
             raise Aborted(f"variable {quote(self.name)} was destroyed during the run")
 
 
-class ResourceVariable(Variable):
+class ResourceVariable(Variable, kind="resource variable", noun="variable"):
     """A kind of its own, since it may have the same name as a reference variable."""
 
 

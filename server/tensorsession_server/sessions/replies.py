@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.messages import CallId
 from tensorsession._protocol.methods import Method
@@ -20,16 +22,13 @@ RETRY_WINDOW_SECONDS = 3600
 _REPLY_OVERHEAD = 300
 
 
-class Reply:
+class Reply(Struct, gc=False):
     """A response, with the bytes of its small tensors, and its large ones."""
 
-    __slots__ = ("method", "response", "small_bytes", "tensors")
-
-    def __init__(self, method: Method, response: Any, small_bytes: int, tensors: Sequence[Array]) -> None:
-        self.method = method
-        self.response = response
-        self.small_bytes = small_bytes
-        self.tensors = tensors
+    method: Method
+    response: Any
+    small_bytes: int
+    tensors: Sequence[Array]
 
     @property
     def nbytes(self) -> int:

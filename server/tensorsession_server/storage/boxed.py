@@ -7,29 +7,10 @@ from typing import Any
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession_server.kernels.stateful.variants import OptionalValue, TensorList
+from tensorsession_server.resources import fields
 from tensorsession_server.resources.handles import HandleResource
-from tensorsession_server.resources.queue import Queue
+from tensorsession_server.resources.registry import KINDS, Resource
 from tensorsession_server.resources.resource_name import ResourceName
-from tensorsession_server.resources.staging_area import StagingArea
-from tensorsession_server.resources.staging_map.map import StagingMap
-from tensorsession_server.resources.staging_map.names import SecondMap
-from tensorsession_server.resources.staging_map.partition import Partition
-from tensorsession_server.resources.table import Table
-from tensorsession_server.resources.variable import ResourceVariable, Variable
-from tensorsession_server.storage import fields
-
-# What the format calls each class of resource.
-CLASSES: dict[str, Any] = {
-    "map": StagingMap,
-    "second map": SecondMap,
-    "partition": Partition,
-    "variable": Variable,
-    "resource variable": ResourceVariable,
-    "queue": Queue,
-    "table": Table,
-    "staging area": StagingArea,
-}
-KINDS = {cls: kind for kind, cls in CLASSES.items()}
 
 
 def _things(tensor: Array) -> list[object]:
@@ -55,8 +36,8 @@ def _describe(thing: object) -> object:
         return "optional", thing.components
     if isinstance(thing, HandleResource):
         return "handle", thing.handle
-    if isinstance(thing, ResourceName) and thing.kind in KINDS:
-        return KINDS[thing.kind], thing.container, thing.name
+    if isinstance(thing, ResourceName) and issubclass(thing.kind, Resource):
+        return thing.kind.kind, thing.container, thing.name
     return None  # an empty variant, or a graph's handle to a stack or a TensorArray, which is good for one run
 
 
@@ -82,4 +63,4 @@ def read_resource(described: Any) -> object:
     kind, *rest = described
     if kind == "handle":
         return HandleResource(*fields.row(fields.text)(rest))
-    return ResourceName(CLASSES[kind], *fields.row(fields.maybe(fields.text), fields.text)(rest))
+    return ResourceName(KINDS[kind], *fields.row(fields.maybe(fields.text), fields.text)(rest))

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorsession._protocol.messages import CallId
+from tensorsession_server.resources import fields
 from tensorsession_server.sessions.durability import StoredReply
 from tensorsession_server.sessions.replies import MAX_CLIENTS, RETRY_WINDOW_SECONDS, not_kept
-from tensorsession_server.storage import fields
 from tensorsession_server.storage.documents import Document
 from tensorsession_server.storage.journal import Batch, Journal
 

@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from tensorsession_server.kernels.random.philox import Philox
-from tensorsession_server.resources.queue import Queue
-from tensorsession_server.resources.staging_area import StagingArea
-from tensorsession_server.resources.staging_map.images import image_of, images_at
-from tensorsession_server.resources.staging_map.map import StagingMap
-from tensorsession_server.resources.table import Table
+from tensorsession_server.resources.registry import Resource
 from tensorsession_server.resources.tensor_array import TensorArray
-from tensorsession_server.resources.variable import Variable
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.storage.boxed import KINDS
 from tensorsession_server.storage.documents import Document, DocumentWriter
 from tensorsession_server.storage.record_file import Record
 
@@ -62,7 +54,7 @@ def _contents(session: Session) -> Iterator[Document]:
         yield {"kind": "model", "handle": handle, "key": model.key, "name": model.name, "content": model.content}
     yield from _tensor_arrays(session)
     if session.private_map is not None:
-        yield {**_map(session.private_map), "kind": "private map"}
+        yield {**(session.private_map.capture() or {}), "kind": "private map"}
     for name, thing in session.state.private.items():
         if " " not in name and (described := _describe(thing)):  # a name with a space belongs to one run
             yield {**described, "name": name}
@@ -95,45 +87,6 @@ def _tensor_arrays(session: Session) -> Iterator[Document]:
             }
 
 
-def _map(staging: StagingMap) -> Document:
-    return {
-        "map": image_of(staging),
-        "entries": [image for key in staging.all_keys() for image in images_at(staging, key)],
-    }
-
-
-def _describe(thing: Any) -> Document | None:
-    if isinstance(thing, Philox):
-        return {"kind": "generator", "key": thing.key, "counter": thing.counter}
-    described: Document
-    if isinstance(thing, StagingMap) and thing.journal is None:
-        described = _map(thing)
-    elif isinstance(thing, Variable):
-        described = {"label": thing.name, "dtype": thing.dtype, "shape": thing.declared_shape, "value": thing.value}
-    elif isinstance(thing, Queue):
-        spec = thing.spec
-        described = {
-            "dtypes": spec.component_types,
-            "shapes": spec.shapes,
-            "capacity": spec.capacity,
-            "padding": spec.padding,
-            "min_after_dequeue": spec.min_after_dequeue,
-            "seeds": spec.seeds,
-            "shuffler": thing.shuffler and thing.shuffler.getstate()[1],
-            "closed": thing.closed,
-            "entries": list(thing.elements),
-        }
-    elif isinstance(thing, Table):
-        described = {
-            "key_dtype": thing.spec.key_dtype,
-            "value_dtype": thing.spec.value_dtype,
-            "value_shape": thing.spec.value_shape,
-            "mutable": thing.spec.mutable,
-            "size": thing.entries.size,
-            "entries": thing.entries.layers,
-        }
-    elif isinstance(thing, StagingArea):
-        described = {"capacity": thing.capacity, "memory_limit": thing.memory_limit, "entries": list(thing.elements)}
-    else:
-        return None
-    return {"kind": KINDS[type(thing)], **described}
+def _describe(resource: Resource) -> Document | None:
+    document = resource.capture()
+    return document and {"kind": resource.kind, **document}

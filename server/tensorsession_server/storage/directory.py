@@ -12,20 +12,21 @@ from pathlib import Path
 
 from tensorsession._protocol.messages import CallId
 from tensorsession.errors import Aborted, Error, FailedPrecondition
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.fields import Damaged
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.sessions.durability import StoredReply
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.replies import not_kept
 from tensorsession_server.sessions.session import Running, Session
 from tensorsession_server.sessions.tenant import Tenant
-from tensorsession_server.storage import disk, fields
-from tensorsession_server.storage.boxed import KINDS
+from tensorsession_server.storage import disk
 from tensorsession_server.storage.call_records import CallRecords
 from tensorsession_server.storage.capture import session_document
 from tensorsession_server.storage.durable_map import DurableMap
 from tensorsession_server.storage.journal import Journal, Outcome, read_mark
 from tensorsession_server.storage.maps import MapName
-from tensorsession_server.storage.record_file import Damaged, RecordFile
+from tensorsession_server.storage.record_file import RecordFile
 from tensorsession_server.storage.recovery import Recovered
 from tensorsession_server.storage.restore import SnapshotLoader, restore_session
 from tensorsession_server.storage.snapshots import Snapshots
@@ -164,7 +165,7 @@ class StateDirectory:
 
     def make_durable(self, tenant: Tenant, container: str, name: str, staging: StagingMap) -> None:
         was_used = staging.total_put or staging.incomplete or staging.closed
-        map_name = MapName(tenant.name, KINDS[type(staging)], container, name)
+        map_name = MapName(tenant.name, staging.kind, container, name)
         identity = next(self._journal.pending.numbers)
         self._durable(map_name, staging, identity, self._history.start if was_used else 0).change()
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensorsession.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
-from tensorsession_server.storage.record_file import Damaged
+from tensorsession_server.resources.fields import Damaged
 
 # What a document of the wrong shape raises, on its way through the decoder.
 _MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError, struct.error

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from tensorsession._protocol.dtypes import STRING, TO_WIRE, VARIANT, Array, DTyp
 from tensorsession._protocol.layouts import Layout
 from tensorsession._protocol.tensors import from_content, join_strings
 from tensorsession_server.memory.values import buffer_of
-from tensorsession_server.storage import boxed, fields
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.registry import Document as Document
+from tensorsession_server.storage import boxed
 from tensorsession_server.storage.record_file import Record, StoredRecord
-
-Document: TypeAlias = dict[str, Any]
 
 _DTYPE_NAMES = {dtype: dtype_name(dtype) for dtype in TO_WIRE}
 _view = fields.row(fields.length, fields.length, fields.maybe(fields.many(fields.integer)))

@@ -21,6 +21,7 @@ import numpy as np
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.payloads import slabs
 from tensorsession.errors import FailedPrecondition
+from tensorsession_server.resources.fields import Damaged
 
 FORMAT = 3
 _APPLICATION_ID = int.from_bytes(b"TSes", "big")
@@ -35,10 +36,6 @@ _ROWS_PER_STATEMENT = 256
 _PLACE = struct.Struct("<qq")
 _SEAL = struct.Struct("<QQQ")
 _LENGTHS = struct.Struct("<QQ")
-
-
-class Damaged(ValueError):
-    """The file is not as it was written."""
 
 
 class Record(NamedTuple):

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.staging_map import images
 from tensorsession_server.resources.staging_map.images import ItemImage
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.sessions.host import Host
-from tensorsession_server.storage import fields, maps
+from tensorsession_server.storage import maps
 from tensorsession_server.storage.call_records import Kept, read_kept
 from tensorsession_server.storage.documents import Document, TensorTable, parse
 from tensorsession_server.storage.record_file import RecordFile
@@ -68,7 +70,7 @@ class Recovered:
                 if room < 0:
                     raise host.account.refusal(host.account.available() - room)
                 tensors = TensorTable().read(record, definitions)
-                items[document["map"]][number] = [maps.read_item(entry, tensors) for entry in document["entries"]]
+                items[document["map"]][number] = [images.read_item(entry, tensors) for entry in document["entries"]]
                 continue
             record.check_blobs()
             if kind == "map":
@@ -78,8 +80,8 @@ class Recovered:
         for number, document in map_documents:
             name, identity = maps.MapName.read(document["name"]), fields.length(document["id"])
             staging, its_items = name.create(host), items.pop(identity, {})
-            maps.fill(staging, maps.read_map_image(document["map"]), list(chain(*its_items.values())))
-            numbers = {images[0].key: record for record, images in its_items.items()}
+            images.fill(staging, images.read_map_image(document["map"]), list(chain(*its_items.values())))
+            numbers = {own[0].key: record for record, own in its_items.items()}
             self.maps[name] = RecoveredMap(staging, identity, fields.length(document["since"]), number, numbers)
         fields.require(not items, "an item of no map")
 

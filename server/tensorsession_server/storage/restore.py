@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from tensorsession.v1.graph_pb2 import GraphDef
-from tensorsession_server.kernels.random.philox import Philox
-from tensorsession_server.memory.ledger import Account
-from tensorsession_server.resources.elements import Element, hold_elements
-from tensorsession_server.resources.queue import Queue, QueueSpec
-from tensorsession_server.resources.staging_area import StagingArea
-from tensorsession_server.resources.staging_map.map import StagingMap
-from tensorsession_server.resources.table import Entries, Layer, Table, TableSpec
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.fields import dtype, flag, integer, length, many, maybe, partial_shape, row, text
+from tensorsession_server.resources.registry import KINDS, Source
 from tensorsession_server.resources.tensor_array import MAX_SIZE, Slot, TensorArray
-from tensorsession_server.resources.variable import Variable
-from tensorsession_server.resources.waiting import WaitingRoom
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.storage import fields, maps
-from tensorsession_server.storage.boxed import CLASSES
+from tensorsession_server.storage import maps
 from tensorsession_server.storage.documents import Document, TensorTable, parse
-from tensorsession_server.storage.fields import dtype, flag, integer, length, many, maybe, partial_shape, row, text
 from tensorsession_server.storage.record_file import RecordFile
 
 _index = fields.between(0, MAX_SIZE + 1)
@@ -95,16 +86,11 @@ class SnapshotLoader:
 
     def _shared(self, document: Document) -> None:
         name = maps.MapName(*(text(document[key]) for key in ("tenant", "kind", "container", "name")))
-        containers, cls = self._host.tenant(name.tenant).containers, CLASSES[name.kind]
-        if not issubclass(cls, StagingMap):
-            containers.find_or_create(
-                cls,
-                name.container,
-                name.name,
-                lambda: self._resource(document, containers.account, containers.waiting_room),
-            )
-        elif not self._outdated(name, self.header.serial):
-            self._fill_map(name.create(self._host), document)
+        containers, cls = self._host.tenant(name.tenant).containers, KINDS[name.kind]
+        if not self._outdated(name, self.header.serial):
+            fields.require(containers.find(cls, name.container, name.name) is None, "a name that another has too")
+            source = Source(containers, containers.account, name.container, name.name, self._tensor)
+            containers.find_or_create(cls, name.container, name.name, lambda: cls.restore(document, source))
 
     def _of_session(self, document: Document) -> None:
         kind = document["kind"]
@@ -114,6 +100,7 @@ class SnapshotLoader:
             self.sessions[session.id] = session, document["tenant"], maybe(fields.seconds)(document["renew_interval"])
             return
         session = self.sessions[document["session"]][0]
+        source = Source(session.state.containers, session.account, "", text(document.get("name", "")), self._tensor)
         if kind == "graph":
             session.runner.extend(self._graph(document))
         elif kind == "handles":
@@ -124,13 +111,9 @@ class SnapshotLoader:
         elif kind == "tensor array":
             self._tensor_array(session, document)
         elif kind == "private map":
-            self._fill_map(session.open_private_map(), document)
-        elif kind == "generator":
-            generator = Philox(fields.count(document["key"]), fields.between(0, 2**128)(document["counter"]))
-            session.state.private[text(document["name"])] = generator
+            session.open_private_map().fill(document, source)
         else:
-            resource = self._resource(document, session.account, session.state.containers.waiting_room)
-            session.state.private[text(document["name"])] = resource
+            session.state.private[source.name] = KINDS[kind].restore(document, source)
 
     def _graph(self, document: Document) -> GraphDef:
         graph = GraphDef()
@@ -153,11 +136,6 @@ class SnapshotLoader:
         session.state.models.add(text(document["handle"]), model)
         model.release()
 
-    def _fill_map(self, staging: StagingMap, document: Document) -> None:
-        image = maps.read_map_image(document["map"])
-        fields.require(not image.durable, "a durable map outside the journal")
-        maps.fill(staging, image, [maps.read_item(entry, self._tensor) for entry in document["entries"]])
-
     def _tensor_array(self, session: Session, document: Document) -> None:
         size, split_size, has_sums = row(_index, maybe(_index), flag)(document["progress"])
         array = TensorArray(
@@ -179,48 +157,3 @@ class SnapshotLoader:
         if document["handle"] is not None:
             session.add_tensor_array(text(document["handle"]), array)
         self._arrays.append(array)
-
-    def _resource(self, document: Document, account: Account, room: WaitingRoom) -> Any:
-        cls, name = CLASSES[document["kind"]], text(document["name"])
-        if issubclass(cls, Variable):
-            variable = cls(account, text(document["label"]), dtype(document["dtype"]), partial_shape(document["shape"]))
-            if document["value"] is not None:
-                variable.assign(self._tensor(document["value"]))
-            return variable
-        if cls is Table:
-            return self._table(document, account, name)
-        elements = many(many(self._tensor))(document["entries"])
-        hold_elements(account, elements)
-        if cls is Queue:
-            return _queue(document, account, room, elements)
-        area = StagingArea(account, room, name, integer(document["capacity"]), integer(document["memory_limit"]))
-        for element in reversed(elements):
-            area.give_back(element)
-        return area
-
-    def _table(self, document: Document, account: Account, name: str) -> Table:
-        dtypes = dtype(document["key_dtype"]), dtype(document["value_dtype"])
-        table = Table(
-            account, name, TableSpec(*dtypes, fields.shape(document["value_shape"]), flag(document["mutable"]))
-        )
-        layers = tuple(Layer(*many(self._tensor)(entry)) for entry in document["entries"])
-        table.store(Entries(layers, length(document["size"])))
-        return table
-
-
-def _queue(document: Document, account: Account, room: WaitingRoom, elements: tuple[Element, ...]) -> Queue:
-    spec = QueueSpec(
-        component_types=many(dtype)(document["dtypes"]),
-        shapes=many(partial_shape)(document["shapes"]),
-        capacity=integer(document["capacity"]),
-        padding=flag(document["padding"]),
-        shuffle=document["shuffler"] is not None,
-        min_after_dequeue=integer(document["min_after_dequeue"]),
-        seeds=row(integer, integer)(document["seeds"]),
-    )
-    queue = Queue(account, room, document["name"], spec)
-    if queue.shuffler is not None:
-        queue.shuffler.setstate((random.Random.VERSION, many(length)(document["shuffler"]), None))
-    queue.elements.extend(elements)
-    queue.closed = flag(document["closed"])
-    return queue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -211,8 +212,8 @@ async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
     elif entries and (waiting := staging.put(put, call.timeout)):
         await waiting
     call.reply_bytes += 8 * count
-    singles = np.array([entry.key for entry in entries if type(entry) is Item], np.int64)
-    return m.Keys(np.concatenate([singles, *[entry.keys for entry in entries[len(singles) :]]]).tobytes())
+    stacked = entries.pop().keys.tobytes() if entries and type(entries[-1]) is not Item else b""
+    return m.Keys(array("q", keys_of(entries)).tobytes() + stacked)
 
 
 @handles(m.MapPeek)

@@ -15,6 +15,8 @@ from tensorsession._protocol.dtypes import DType
 from tensorsession_server.kernels.arithmetic import float_format
 from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64
 from tensorsession_server.kernels.registry import Array
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.registry import Document, Resource, Source, Usage
 
 _MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
 _KEY_STEPS = np.arange(10, dtype=np.uint32)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], np.uint32)
@@ -23,11 +25,24 @@ _PIECE = 32768
 
 
 @dataclass(frozen=True)
-class Philox:
+class Philox(Resource, kind="generator"):
     """A place in a stream of blocks, each of four 32-bit words."""
 
     key: int  # 64 bits
     counter: int  # 128 bits
+
+    def usage(self) -> Usage:
+        return Usage(0, 0)
+
+    def capture(self) -> Document:
+        return {"key": self.key, "counter": self.counter}
+
+    @classmethod
+    def restore(cls, document: Document, source: Source) -> Philox:
+        return cls(fields.count(document["key"]), fields.between(0, 2**128)(document["counter"]))
+
+    def destroy(self) -> None:
+        """It holds no tensor."""
 
     def skip(self, blocks: int) -> Philox:
         return Philox(self.key, (self.counter + blocks) % 2**128)

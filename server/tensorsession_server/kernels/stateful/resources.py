@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorsession._protocol.dtypes import RESOURCE, Array
 from tensorsession.errors import InvalidArgument, NotFound
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import box, unbox
-from tensorsession_server.resources.containers import Resource, check_names
+from tensorsession_server.resources.containers import check_names
 from tensorsession_server.resources.resource_name import ResourceName
 
-R = TypeVar("R", bound=Resource)
+R = TypeVar("R")
 
 _RUN_RESOURCE_OVERHEAD = 1024
 _serial_numbers = itertools.count()
@@ -58,7 +58,8 @@ def name_in(handle: Array, kind: type) -> ResourceName:
 
 def lookup(context: Context, kind: type[R], name: ResourceName) -> R | None:
     if name.container is not None:
-        return context.session.containers.find(kind, name.container, name.name)
+        shared: Any = kind
+        return context.session.containers.find(shared, name.container, name.name)
     resource = context.session.private.get(name.name)
     return resource if isinstance(resource, kind) else None
 
@@ -69,8 +70,8 @@ def lookup_or_create(context: Context, kind: type[R], name: ResourceName, create
     if resource is not None:
         return resource
     if name.container is not None:
-        containers = session.containers
-        return containers.find_or_create(kind, name.container, name.name, lambda: create(containers.account))
+        containers: Any = session.containers
+        return containers.find_or_create(kind, name.container, name.name, lambda: create(containers.account))  # type: ignore[no-any-return]
     delete(context, name)  # a node of another function may have left another kind under this name
     resource = session.private[name.name] = create(session.account)
     return resource

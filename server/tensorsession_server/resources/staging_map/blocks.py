@@ -134,7 +134,10 @@ class Span:
 
     def still_claimed(self) -> Span | None:
         """Less the rows that a replace has dropped."""
-        claimed = self.block.marks[self.rows] == CLAIMED
+        rows = self.rows
+        if isinstance(rows, slice) and self.block.states.count(CLAIMED, rows.start, rows.stop) == self.count:
+            return self
+        claimed = self.block.marks[rows] == CLAIMED
         count = np.count_nonzero(claimed)
         return self if count == self.count else Span(self.block, self.numbers[claimed], int(count)) if count else None
 

@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession_server.memory import tuning
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.resources.staging_map.blocks import Block
 from tensorsession_server.resources.staging_map.items import ITEM_OVERHEAD, Item
@@ -29,6 +30,7 @@ class Removed:
     async def free(self) -> None:
         """Lets other calls run meanwhile, if there are many. It is too late to cancel: the items have gone."""
         while self._store.free_some():
+            tuning.trim()
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0)
 
@@ -117,7 +119,7 @@ class MapContents:
         elif block.keys is None:
             block.keys = np.array([self._choose_key() for _ in range(count)], np.int64)
         block.ranks = block.keys if self.ordered else np.arange(self.total_put, self.total_put + count, dtype=np.int64)
-        block.versions = np.full(count, self.last_version, np.int64)
+        block.versions = np.int64(self.last_version).repeat(count)
         self.total_put += count
         self.store.add_block(block)
 

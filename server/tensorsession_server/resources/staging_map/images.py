@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from tensorsession._protocol.dtypes import Array
-from tensorsession._protocol.layouts import Layout
+from tensorsession._protocol.layouts import Layout, layout_of
+from tensorsession.v1 import staging_map_pb2 as pb
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.fields import count, flag, integer, maybe, text
 from tensorsession_server.resources.staging_map.contents import MapContents
 from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.staging_map.versions import CLOCK
+
+# Format 1 had no versions, so its rows are one shorter. A journal can have rows of both formats.
+_FORMAT_1_VERSION = 1
+_version = fields.between(0, 2**62)
+_map_image = fields.row(
+    fields.seconds, maybe(count), maybe(count), maybe(flag), maybe(flag), flag, count, count, fields.length, _version
+)
+_layout = fields.row(fields.between(pb.ITEM_FORM_ARRAY, pb.ITEM_FORM_DICT + 1), fields.many(text), text)
 
 
 class MapImage(NamedTuple):
@@ -64,8 +75,8 @@ def restore(
     CLOCK.pass_by(image.last_version)
     for key in stale_keys:
         contents.drop_key(key)
-    for key, rank, complete, layout, fields, version in images:
-        item = Item.of(key, layout, fields)
+    for key, rank, complete, layout, tensors, version in images:
+        item = Item.of(key, layout, tensors)
         item.hold(contents.account, force=force)
         item.rank, item.version = rank, version
         if complete:
@@ -94,3 +105,26 @@ class MapJournal(Protocol):
 
     async def committed(self) -> None:
         """Waits until every change so far is on disk. If it raises, they have been undone."""
+
+
+def _with_version(row: Any, names: tuple[str, ...]) -> Any:
+    return row if len(row) == len(names) else [*row, _FORMAT_1_VERSION]
+
+
+def read_map_image(value: Any) -> MapImage:
+    return MapImage(*_map_image(_with_version(value, MapImage._fields)))
+
+
+def read_item(value: Any, tensor: Callable[[Any], Array]) -> ItemImage:
+    key, rank, complete, described, numbers, version = _with_version(value, ItemImage._fields)
+    layout = layout_of(*_layout([*described, ""][:3]))  # before format 3 it had no structure
+    tensors = {int(position): tensor(number) for position, number in dict(numbers).items()}
+    fields.require(tensors and all(0 <= position < len(layout.names) for position in tensors), "a stray field")
+    return ItemImage(integer(key), integer(rank), flag(complete), layout, tensors, _version(version))
+
+
+def fill(contents: MapContents, image: MapImage, items: list[ItemImage]) -> None:
+    ranks = [item.rank for item in items if item.complete]
+    distinct = len({(item.key, item.complete) for item in items}) == len(items) and len(set(ranks)) == len(ranks)
+    fields.require(distinct, "two items in one place")
+    restore(contents, image, (), items, force=False)

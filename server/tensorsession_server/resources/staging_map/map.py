@@ -11,11 +11,9 @@ import functools
 import time
 from collections import deque
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from msgspec import Struct
-
-from tensorsession._protocol.text import format_bytes
+from tensorsession._protocol.text import format_bytes, quote
 from tensorsession.errors import (
     Aborted,
     DeadlineExceeded,
@@ -28,6 +26,10 @@ from tensorsession.errors import (
 from tensorsession_server import jobs
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import size_of
+from tensorsession_server.resources import fields
+from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers
+from tensorsession_server.resources.registry import Document, Resource, Source, Usage, Wait
+from tensorsession_server.resources.staging_map import images
 from tensorsession_server.resources.staging_map.blocks import Block
 from tensorsession_server.resources.staging_map.contents import CHOSEN_KEYS_END, MapContents, Removed
 from tensorsession_server.resources.staging_map.images import MapJournal
@@ -43,24 +45,17 @@ from tensorsession_server.resources.staging_map.puts import (
 )
 from tensorsession_server.resources.staging_map.store import Part, keys_of, split
 from tensorsession_server.resources.staging_map.versions import CLOCK
+from tensorsession_server.resources.staging_map.wants import Batch, KeyWant, why_no_item, why_no_room
 from tensorsession_server.resources.waiting import Waiter, WaitersByKey, WaitingRoom, WaitQueue
 
-
-class Batch(Struct):
-    least: int
-    most: int
-    # How long it waits for `most`, once there are `least` and it is the first in line.
-    linger: float = 0
-    lingering: bool = False
-    timers: list[asyncio.TimerHandle] = []
+M = TypeVar("M", bound="StagingMap")
 
 
-class KeyWant(NamedTuple):
-    claims: bool  # or else it peeks
-    newer_than: int = 0
+def label_of(container: str, name: str) -> str:
+    return f"map {quote(name)}" + ("" if container in ("", DEFAULT_CONTAINER) else f" of container {quote(container)}")
 
 
-class StagingMap(MapContents):
+class StagingMap(MapContents, Resource, kind="map"):
     def __init__(self, label: str, account: Account, room: WaitingRoom) -> None:
         super().__init__(label, account)
         self.journal: MapJournal | None = None
@@ -77,15 +72,39 @@ class StagingMap(MapContents):
         self._last_layout: object = None
         self._last_type: object = None
 
-    def waiting_producers(self) -> Iterator[Waiter[Put, None]]:
-        yield from self._producers.waiters()
-        yield from self._part_producers.waiters()
+    @classmethod
+    def named(cls: type[M], containers: Containers, container: str, name: str) -> M:
+        return cls(label_of(container, name), containers.account, containers.waiting_room)
 
-    def waiting_consumers(self) -> Iterator[tuple[int | None, Waiter[Any, list[Part]]]]:
-        """Each, after the key that it waits for."""
-        yield from ((None, waiter) for waiter in self._consumers.waiters())
+    @classmethod
+    def restore(cls: type[M], document: Document, source: Source) -> M:
+        staging = cls.named(source.containers, source.container, source.name)
+        staging.fill(document, source)
+        return staging
+
+    def fill(self, document: Document, source: Source) -> None:
+        image = images.read_map_image(document["map"])
+        fields.require(not image.durable, "a durable map outside the journal")
+        images.fill(self, image, [images.read_item(entry, source.tensor) for entry in document["entries"]])
+
+    def capture(self) -> Document | None:
+        if self.journal is not None:
+            return None
+        entries = [image for key in self.all_keys() for image in images.images_at(self, key)]
+        return {"map": images.image_of(self), "entries": entries}
+
+    def usage(self) -> Usage:
+        return Usage(self.store.size + self.store.taken, self.nbytes)
+
+    def waits(self) -> Iterator[Wait]:
+        yield from (Wait(waiter, True) for waiter in self._producers.waiters() + self._part_producers.waiters())
+        yield from (Wait(waiter, False) for waiter in self._consumers.waiters())
         for key, queue in list(self._key_consumers.items()):
-            yield from ((key, waiter) for waiter in queue.waiters())
+            yield from (Wait(waiter, False, key) for waiter in queue.waiters())
+
+    def cause_of(self, wait: Wait) -> str:
+        jammed = bool(self._producers or self._part_producers)
+        return why_no_room(self) if wait.producing else why_no_item(self, wait, jammed=jammed)
 
     def count_waiters(self) -> tuple[int, int]:
         """Producers, then consumers."""
@@ -206,14 +225,14 @@ class StagingMap(MapContents):
 
     def commit_fields(self, item: Item, positions: Sequence[int]) -> None:
         """Removes some fields of a claimed item that is not packed, and gives the rest back."""
-        fields = item.tensors()
-        if len(positions) == len(fields):
+        tensors = item.tensors()
+        if len(positions) == len(tensors):
             self.commit([item])
         elif self.store.still_claimed(item):
             if self.journal is not None:
                 self.journal.before_change([item.key])
-            removed = [fields[position] for position in positions]
-            item.fields = {position: tensor for position, tensor in fields.items() if position not in positions}
+            removed = [tensors[position] for position in positions]
+            item.fields = {position: tensor for position, tensor in tensors.items() if position not in positions}
             size = sum(map(size_of, removed))
             item.nbytes -= size
             self.store.nbytes -= size
@@ -231,7 +250,7 @@ class StagingMap(MapContents):
         if self.journal is not None:
             self.journal.before_change(())
         self.closed = True
-        for waiter in self.waiting_producers():
+        for waiter in self._producers.waiters() + self._part_producers.waiters():
             waiter.fail(closed_to_puts(self))
         self.settle()
 
@@ -249,9 +268,7 @@ class StagingMap(MapContents):
             self.journal.before_destroy()
         self.deleted = True
         jobs.start(self._remove_all().free())
-        waiters: list[Waiter[Any, Any]] = [waiter for _, waiter in self.waiting_consumers()]
-        waiters += self.waiting_producers()
-        for waiter in waiters:
+        for waiter, _, _ in list(self.waits()):
             waiter.fail(Aborted(f"{self.label} was deleted while this call waited", "MAP_DELETED"))
         self._key_consumers.clear()
 

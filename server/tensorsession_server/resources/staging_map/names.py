@@ -15,10 +15,9 @@ from tensorsession._protocol.dtypes import TO_WIRE
 from tensorsession._protocol.messages import MapField, MapStats
 from tensorsession._protocol.placement import NO_PARTITION, PARTITIONED, shard_of_map
 from tensorsession._protocol.stacks import MAX_LISTED_FIELDS, merged_fields
-from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition
 from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
-from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.map import StagingMap, label_of
 from tensorsession_server.resources.staging_map.partition import Partition
 from tensorsession_server.resources.staging_map.store import Store
 
@@ -29,7 +28,7 @@ M = TypeVar("M", bound=StagingMap)
 Settings: TypeAlias = tuple[int | None, int | None, bool | None, bool | None]
 
 
-class SecondMap(StagingMap):
+class SecondMap(StagingMap, kind="second map", noun="map"):
     """A kind of its own, so that it can share a name with the first."""
 
 
@@ -51,7 +50,7 @@ def require_whole_here(containers: Containers, container: str, name: str) -> Non
     if not is_whole_here(containers, container, name):
         if containers.find(Partition, container, name):
             raise _partitioned(container, name)
-        raise FailedPrecondition(f"another shard has {_label(container, name)}; leave `route` out", "WRONG_SHARD")
+        raise FailedPrecondition(f"another shard has {label_of(container, name)}; leave `route` out", "WRONG_SHARD")
 
 
 def open_partition(containers: Containers, container: str, name: str, create: Settings | None = None) -> Partition:
@@ -60,19 +59,19 @@ def open_partition(containers: Containers, container: str, name: str, create: Se
     if partition is not None:
         return partition
     if create is None or containers.shard is None:
-        raise FailedPrecondition(f"this server has no partition of {_label(container, name)}", NO_PARTITION)
+        raise FailedPrecondition(f"this server has no partition of {label_of(container, name)}", NO_PARTITION)
     wholes = find_maps(containers, container, name)
     if any(whole.store.size or whole.store.taken or whole.incomplete or whole.closed for whole in wholes):
         raise FailedPrecondition(
-            f"{_label(container, name)} is on one shard, and has items or is closed, so it cannot be partitioned now; "
-            "state partitioned=True before the first put, or clear the map first",
+            f"{label_of(container, name)} is on one shard, and has items or is closed, so it cannot be partitioned "
+            "now; state partitioned=True before the first put, or clear the map first",
             "MAP_SETTINGS_DIFFER",
         )
     if wholes:
         wholes[0].state_settings(*create)
     partition = create_map(containers, Partition, container, name)
     for whole in wholes:
-        for _, waiter in list(whole.waiting_consumers()):
+        for waiter in [wait.waiter for wait in whole.waits() if not wait.producing]:
             waiter.fail(_partitioned(container, name))
         containers.delete(type(whole), container, name)
     if wholes:
@@ -112,12 +111,7 @@ def settled_by_op(staging: StagingMap, ordered: bool, capacity: int, memory_limi
 
 def create_map(containers: Containers, kind: type[M], container: str, name: str) -> M:
     check_names(container, name)
-    made = containers.find_or_create(
-        kind, container, name, lambda: kind(_label(container, name), containers.account, containers.waiting_room)
-    )
-    if isinstance(made, Partition) and containers.shard is not None:
-        made.place(containers.shard.index, containers.shard.count)
-    return made
+    return containers.find_or_create(kind, container, name, lambda: kind.named(containers, container, name))
 
 
 def describe_map(staging: StagingMap, container: str, name: str, most_fields: int = MAX_LISTED_FIELDS) -> MapStats:
@@ -159,9 +153,5 @@ def _sampled_fields(store: Store, most: int) -> Iterator[MapField]:
             yield MapField(layout.path(position)[:_LONGEST_FIELD_NAME], TO_WIRE[dtype], shape)
 
 
-def _label(container: str, name: str) -> str:
-    return f"map {quote(name)}" + ("" if container in ("", DEFAULT_CONTAINER) else f" of container {quote(container)}")
-
-
 def _partitioned(container: str, name: str) -> FailedPrecondition:
-    return FailedPrecondition(f"{_label(container, name)} is partitioned", PARTITIONED)
+    return FailedPrecondition(f"{label_of(container, name)} is partitioned", PARTITIONED)

@@ -12,11 +12,13 @@ from tensorsession._protocol.placement import first_key_of_shard, first_keys_of_
 from tensorsession.errors import DeadlineExceeded
 from tensorsession.v1 import cluster_pb2 as pb
 from tensorsession_server.memory.ledger import Account
+from tensorsession_server.resources.containers import Containers
+from tensorsession_server.resources.registry import Wait
 from tensorsession_server.resources.staging_map.blocks import Block
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.puts import check_count
 from tensorsession_server.resources.staging_map.store import Part
-from tensorsession_server.resources.waiting import Waiter, WaitingRoom, WaitQueue
+from tensorsession_server.resources.waiting import WaitingRoom, WaitQueue
 
 # A watcher that was woken for an item has this long to claim it, before the next is woken.
 _TURN_SECONDS = 0.02
@@ -27,7 +29,7 @@ class Watch(NamedTuple):
     phase: int
 
 
-class Partition(StagingMap):
+class Partition(StagingMap, kind="partition", noun="map"):
     """A consumer of any key does not wait here, where it would miss the other shards' items. It watches them all."""
 
     def __init__(self, label: str, account: Account, room: WaitingRoom) -> None:
@@ -37,8 +39,12 @@ class Partition(StagingMap):
         self._wakes_due = 0
         self._next_turn: asyncio.TimerHandle | None = None
 
-    def place(self, shard: int, shards: int) -> None:
-        self._shard, self._shards = shard, shards
+    @classmethod
+    def named(cls, containers: Containers, container: str, name: str) -> Partition:
+        partition = super().named(containers, container, name)
+        if containers.shard is not None:
+            partition._shard, partition._shards = containers.shard.index, containers.shard.count
+        return partition
 
     @property
     def phase(self) -> pb.PartitionPhase:
@@ -64,9 +70,9 @@ class Partition(StagingMap):
         if self._watchers:
             self._wakes_due += sum([entry.count for entry in entries])
 
-    def waiting_consumers(self) -> Iterator[tuple[int | None, Waiter[Any, list[Part]]]]:
-        yield from super().waiting_consumers()
-        yield from ((None, waiter) for waiter in self._watchers.waiters())
+    def waits(self) -> Iterator[Wait]:
+        yield from super().waits()
+        yield from (Wait(waiter, False) for waiter in self._watchers.waiters())
 
     def count_waiters(self) -> tuple[int, int]:
         """A watcher waits on every shard, and is counted on one."""

@@ -1,4 +1,4 @@
-"""Readers for the JSON of a record. Each returns its value if that has the right type, and otherwise raises."""
+"""Readers for stored JSON. Each returns its value if that has the right type, and otherwise raises."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from typing import Any, TypeAlias
 
 from tensorsession._protocol.dtypes import FROM_WIRE, DType, dtype_name
 from tensorsession._protocol.tensors import MAX_RANK
-from tensorsession_server.storage.record_file import Damaged
 
 Reader: TypeAlias = Callable[[Any], Any]
 
 _DTYPES = {dtype_name(each): each for each in FROM_WIRE.values()}
+
+
+class Damaged(ValueError):
+    """What was stored is not as it was written."""
 
 
 def require(condition: object, what: str) -> None:
