@@ -21,7 +21,7 @@ import tensorsession as ts
 from peers.base import Array, Peer, free_port
 from peers.redis_server import redis_program
 
-OURS_TCP, OURS_LANE, REDIS = "ours, TCP", "ours, lane", "Redis, TCP"
+OURS_TCP, OURS_LOCAL, REDIS = "ours, TCP", "ours, same host", "Redis"
 # The bytes of an item, the items in a call, and the client processes.
 CASES = {
     "1 KiB, one at a time": (1024, 1, 1),
@@ -39,7 +39,7 @@ def connect(system: str, port: int) -> tuple[Callable[[list[Array]], object], Ca
             lambda items: client.rpush("benchmark", *[item.data.cast("B") for item in items]),
             lambda: client.pipeline().llen("benchmark").delete("benchmark").execute()[0],
         )
-    session = ts.connect(f"127.0.0.1:{port}", transport="stream" if system == OURS_TCP else "local")
+    session = ts.connect(f"127.0.0.1:{port}", transport="tcp" if system == OURS_TCP else "local")
     staging = session.staging_map(shared_name="benchmark", durable=True)
 
     def put(items: list[Array]) -> object:
@@ -102,7 +102,7 @@ def main() -> None:
             peer.name = command[0]
             servers.callback(peer.stop)
             peer.launch(command, port)
-        ports = {OURS_TCP: ours, OURS_LANE: ours, REDIS: theirs}
+        ports = {OURS_TCP: ours, OURS_LOCAL: ours, REDIS: theirs}
         print(f"The disk appends 1 KiB and syncs it {syncs_a_second(folder):,.0f} times a second.\n")
         print(f"| Puts a second | {' | '.join(ports)} |\n|---{'|--:' * len(ports)}|")
         for name, case in CASES.items():

@@ -126,6 +126,7 @@ def open_map(
     ordered: bool | None,
     durable: bool | None,
     partitioned: bool | None,
+    spill: bool | None,
     python_types: bool,
 ) -> Op[M]:
     ref = m.MapRef(
@@ -136,6 +137,7 @@ def open_map(
         None if ordered is None else bool(ordered),
         None if durable is None else bool(durable),
         None if partitioned is None else bool(partitioned),
+        spill=None if spill is None else bool(spill),
     )
     if client.router is not None and ref.shared_name:
         yield from client.router.open(ref)

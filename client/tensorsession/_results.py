@@ -80,6 +80,7 @@ class MapStats:
     """The state of a staging map. A limit is None while nobody has stated it, and 0 if it is unbounded.
 
     `fields` has the dtype and shape of each field, by its path, from a sample of the items. It has 64 at most.
+    `spilled_bytes` is the part of `held_bytes` that is on disk alone.
     """
 
     container: str
@@ -99,6 +100,8 @@ class MapStats:
     total_put: int
     total_popped: int
     fields: dict[str, TensorSpec] = field(default_factory=dict, hash=False)
+    spill: bool = False
+    spilled_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -194,6 +194,7 @@ class Session(SessionBase):
         ordered: bool | None = None,
         durable: bool | None = None,
         partitioned: bool | None = None,
+        spill: bool | None = None,
         python_types: bool = False,
     ) -> StagingMap:
         """The map of this name, which all sessions share and which outlives them; with no name, this session's own.
@@ -202,10 +203,11 @@ class Session(SessionBase):
         is unset until some client states it, and to state another is an error. A `durable` map has each change on
         disk before the call returns; it needs a `shared_name`, and a server with `--state-dir`. In a cluster, a
         `partitioned` map is spread by key over all shards, and its limits and its order hold on each shard alone.
+        With `spill`, items move to disk when memory runs short; that needs `--spill-dir`, unless the map is durable.
 
         `python_types` is for this reader alone: it gets numbers, text and lists as they were put, and not as arrays.
         """
-        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, python_types
+        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, spill, python_types
         return Execution(self._pending).block(_maps.open_map(StagingMap, self._client, *settings))
 
     def load_model(

@@ -59,10 +59,11 @@ class Session(_session.SessionBase):
         ordered: bool | None = None,
         durable: bool | None = None,
         partitioned: bool | None = None,
+        spill: bool | None = None,
         python_types: bool = False,
     ) -> StagingMap:
         """As `tensorsession.Session.staging_map`."""
-        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, python_types
+        settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, spill, python_types
         return await Execution(self._pending).run(_maps.open_map(StagingMap, self._client, *settings))
 
     async def load_model(

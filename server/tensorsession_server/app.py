@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
     from tensorsession_server.cluster.member import Member
     from tensorsession_server.storage.directory import StateDirectory
+    from tensorsession_server.storage.spill import SpillFiles
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Settings:
     drain_timeout: float = 0
     state_dir: str | None = None
     snapshot_interval: float = 0
+    spill_dir: str | None = None
     direct_listen: Address | None = None
     no_direct: bool = False
     no_local_lane: bool = False
@@ -92,6 +94,7 @@ async def _serve(settings: Settings, member: Member | None) -> None:
     host = Host(settings.limits, settings.models)
     if member is not None:
         host.join_cluster, authenticator.cluster_secret = member.join, member.membership.secret
+    spill_files = _start_spiller(settings, host)
     state = await _open_state_directory(settings, host)
     dispatcher = Dispatcher(_serving(state, member))
     server = Server(host, dispatcher, authenticator)
@@ -114,6 +117,8 @@ async def _serve(settings: Settings, member: Member | None) -> None:
         member.stop_waiting()
     await server.stop(settings.drain_timeout)
     saved = state is None or await state.close()
+    if spill_files is not None:
+        spill_files.close()
     log.info("stopped")
     logging.shutdown()
     os._exit(0 if saved else 1)  # a kernel on a thread cannot be interrupted, and nobody waits for its result
@@ -137,6 +142,16 @@ def _open_direct_port(settings: Settings, server: Server, tls: ssl.SSLContext | 
     same_host = address.host in (settings.listen.host, *EVERY_INTERFACE)
     server.listen_directly(bound, tls, address._replace(host="") if same_host else address)
     return address
+
+
+def _start_spiller(settings: Settings, host: Host) -> SpillFiles | None:
+    if not (settings.spill_dir or settings.state_dir):
+        return None
+    from tensorsession_server.storage.spill import Spiller, SpillFiles
+
+    files = SpillFiles(settings.spill_dir, settings.limits.max_spill) if settings.spill_dir else None
+    host.account.spiller = Spiller(host.account, files)
+    return files
 
 
 async def _open_state_directory(settings: Settings, host: Host) -> StateDirectory | None:

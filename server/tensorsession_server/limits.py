@@ -42,6 +42,7 @@ class Limits:
     max_tenant_memory: int = _limit(0, "bytes", "The same for one tenant. 0: only the server's limit.")
     max_session_memory: int = _limit(0, "bytes", "The same for one session. 0: only the tenant's limit.")
     max_model_memory: int = _limit(0, "bytes", "Memory for one model's calls. 0: an eighth of the tenant's limit.")
+    max_spill: int = _limit(0, "bytes", "Space in --spill-dir. 0: 90% of what its disk has free at the start.")
     max_sessions: int = _limit(10_000, "count", "Open sessions of one tenant.")
     max_waiters: int = _limit(100_000, "count", "Blocked operations of one tenant.")
     max_resources: int = _limit(1_000_000, "count", "Shared maps, variables, queues and tables of one tenant.")

@@ -20,7 +20,7 @@ from support.state_ops import add, do, read, variable
 from support.stored_formats import FIXTURES, HAS_ONNX, check_2
 from tensorsession import errors
 from tensorsession.v1 import graph_pb2, session_pb2, tensorflow_master_pb2
-from tensorsession_server.storage.record_file import FORMAT
+from tensorsession_server.storage.segment import FORMAT
 
 
 def told_of_a_crash(session):

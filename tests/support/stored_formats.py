@@ -17,7 +17,7 @@ from support.restarts import StoringServer
 from support.shards import RunningShards
 from tensorsession._protocol.tensors import encode_tensor
 from tensorsession.v1.model_pb2 import LoadModelRequest
-from tensorsession_server.storage.record_file import FORMAT
+from tensorsession_server.storage.segment import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "durability"
 HAS_ONNX = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))

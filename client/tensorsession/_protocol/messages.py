@@ -335,6 +335,7 @@ class MapRef(Struct, array_like=True, gc=False, frozen=True):
     partitioned: bool | None = None
     route: Int32 = 0
     forwarded: bool = False
+    spill: bool | None = None
 
 
 class MapItem(Message):
@@ -482,6 +483,8 @@ class MapStats(Message):
     total_put: int
     total_popped: int
     fields: list[MapField]
+    spill: bool
+    spilled_bytes: int
 
 
 class DescribedMap(Message):

@@ -208,6 +208,11 @@ def join_strings(strings: Sequence[bytes]) -> bytes:
     return b"".join([*(varint(len(string)) for string in strings), *strings])
 
 
+def content_of(array: Array) -> Array:
+    """An array whose bytes are in the layout of `tensor_content`."""
+    return np.frombuffer(join_strings(array.ravel().tolist()), np.uint8) if array.dtype.hasobject else array
+
+
 def split_strings(content: memoryview, count: int) -> list[bytes]:
     lengths = []
     position = 0

@@ -81,7 +81,7 @@ class Partitions:
     def _make_like(self, shard: int, model: m.MapStats | None) -> Op[m.MapStats]:
         ref = replace(self.ref, route=MAP_ROUTE_NEW_PARTITION)
         if model is not None:
-            stated = {"ordered": model.ordered or None, "durable": model.durable or None}
+            stated = {"ordered": model.ordered or None, "durable": model.durable or None, "spill": model.spill or None}
             stated |= {"capacity": model.capacity, "memory_limit": model.memory_limit}  # type: ignore[dict-item]
             ref = replace(ref, **{name: value for name, value in stated.items() if value is not None})
         stats: m.MapStats = (yield from self.shards.call(shard, m.GetMapStats(ref))).stats

@@ -35,7 +35,7 @@ ITEM_FORM_TUPLE: ItemForm
 ITEM_FORM_DICT: ItemForm
 
 class MapRef(_message.Message):
-    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered", "durable", "partitioned", "route", "forwarded")
+    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered", "durable", "partitioned", "route", "forwarded", "spill")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class MapRef(_message.Message):
     PARTITIONED_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     FORWARDED_FIELD_NUMBER: _ClassVar[int]
+    SPILL_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     shared_name: str
     container: str
@@ -56,7 +57,8 @@ class MapRef(_message.Message):
     partitioned: bool
     route: MapRoute
     forwarded: bool
-    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ..., partitioned: bool = ..., route: _Optional[_Union[MapRoute, str]] = ..., forwarded: bool = ...) -> None: ...
+    spill: bool
+    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ..., partitioned: bool = ..., route: _Optional[_Union[MapRoute, str]] = ..., forwarded: bool = ..., spill: bool = ...) -> None: ...
 
 class MapItem(_message.Message):
     __slots__ = ("key", "fields", "form", "structure")
@@ -95,7 +97,7 @@ class MapField(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., shape: _Optional[_Union[_tensor_pb2.TensorShapeProto, _Mapping]] = ...) -> None: ...
 
 class MapStats(_message.Message):
-    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped", "durable", "partitioned", "fields")
+    __slots__ = ("container", "shared_name", "capacity", "memory_limit", "ordered", "closed", "size", "incomplete_size", "taken", "held_bytes", "waiting_producers", "waiting_consumers", "total_put", "total_popped", "durable", "partitioned", "fields", "spill", "spilled_bytes")
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +115,8 @@ class MapStats(_message.Message):
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     PARTITIONED_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    SPILL_FIELD_NUMBER: _ClassVar[int]
+    SPILLED_BYTES_FIELD_NUMBER: _ClassVar[int]
     container: str
     shared_name: str
     capacity: int
@@ -130,7 +134,9 @@ class MapStats(_message.Message):
     durable: bool
     partitioned: bool
     fields: _containers.RepeatedCompositeFieldContainer[MapField]
-    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ..., partitioned: bool = ..., fields: _Optional[_Iterable[_Union[MapField, _Mapping]]] = ...) -> None: ...
+    spill: bool
+    spilled_bytes: int
+    def __init__(self, container: _Optional[str] = ..., shared_name: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., closed: bool = ..., size: _Optional[int] = ..., incomplete_size: _Optional[int] = ..., taken: _Optional[int] = ..., held_bytes: _Optional[int] = ..., waiting_producers: _Optional[int] = ..., waiting_consumers: _Optional[int] = ..., total_put: _Optional[int] = ..., total_popped: _Optional[int] = ..., durable: bool = ..., partitioned: bool = ..., fields: _Optional[_Iterable[_Union[MapField, _Mapping]]] = ..., spill: bool = ..., spilled_bytes: _Optional[int] = ...) -> None: ...
 
 class MapPutRequest(_message.Message):
     __slots__ = ("map", "item", "all_fields", "replace", "timeout", "call_id")

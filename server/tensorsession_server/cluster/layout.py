@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorsession.errors import DataLoss, FailedPrecondition
 from tensorsession_server.storage import disk
-from tensorsession_server.storage.directory import JOURNAL
+from tensorsession_server.storage.log import JOURNAL
 
 _LABEL = "shard.json"
 

@@ -15,6 +15,7 @@ from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import box, size_of
 from tensorsession_server.resources.handles import HandleResource
 from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.waiting import calling_session
 from tensorsession_server.sessions.replies import Reply
 from tensorsession_server.sessions.session import Session
@@ -37,6 +38,8 @@ class Call:
     local = False
     # The name of the take that it made, which is given back if the disk fails.
     take_id = ""
+    # The items that it has popped from a durable map, which the log has already.
+    popped: Sequence[Part] = ()
     # What its response holds: the bytes of small tensors, and the large tensors themselves.
     reply_bytes = 0
     reply_tensors: Sequence[Array] = ()

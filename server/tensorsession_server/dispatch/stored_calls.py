@@ -16,6 +16,7 @@ from tensorsession._protocol.payloads import Payloads
 from tensorsession.errors import Error, SessionRestored
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import cancelled, handle, server_restarted
+from tensorsession_server.dispatch.handlers.maps import popped_response
 from tensorsession_server.resources.staging_map.names import find_maps
 from tensorsession_server.sessions.durability import Storage, StoredReply
 from tensorsession_server.sessions.session import Session
@@ -67,6 +68,8 @@ class StoredCalls:
     async def _earlier_response(self, call: Call, call_id: m.CallId) -> Any:
         """None if the call never ran, and is to run now."""
         reply = await self._storage.earlier_reply(call.tenant, call_id)
+        if reply is not None and reply.popped:
+            return popped_response(call, reply.popped)
         if reply is not None:
             call.reply_bytes, call.reply_tensors = len(reply.body), reply.payloads
             payloads = [each.reshape(-1).view(np.uint8) for each in reply.payloads]
@@ -108,6 +111,8 @@ def _is_durable(call: Call) -> bool:
 
 
 def _stored(call: Call, response: Any) -> StoredReply:
+    if call.popped:
+        return StoredReply(popped=call.popped)
     proto, payloads = protobuf.BINDINGS[call.method].response(), Payloads()
     protobuf.write(response, proto, payloads)
     return StoredReply(proto.SerializeToString(), [array for (array,) in payloads.parts])

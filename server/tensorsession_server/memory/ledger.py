@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,22 @@ class Account:
         self.used = 0
         # Asked to free a number of bytes before the limit refuses anything.
         self.reclaim: Callable[[int], None] | None = None
-        # Asked before that, each again while it returns True. They free memory at no cost to anyone.
-        self.relievers: dict[Callable[[], bool], None] = parent.relievers if parent else {}
+        self.root: Account = parent.root if parent else self
+        # The rest is the root's alone. Relievers are asked first, each again while it returns True, for an account that
+        # is short. They free memory at no cost to anyone.
+        self.relievers: dict[Callable[[Account], bool], None] = {}
+        self.spiller: Any = None
+        self.advice = ""  # added to refusals
+        self.lenient = False  # then nothing is refused
+        self._generation = 0
+        self._kept: dict[Account, int] | None = None
         self._flag = flag
         self._chain: tuple[Account, ...] = (self, *(parent._chain if parent else ()))
         self._limited = tuple(account for account in self._chain if account.limit)
         # Tenants share no buffers, so the server's account can add theirs up without a table of its own.
         self._parent_table = parent if len(self._chain) > 2 else None
-        self._buffers: dict[int, list[Any]] = {}  # by id: [names, bytes, bytes with overhead, the buffer, pins]
+        # By id: [names, bytes, bytes with overhead, the buffer, pins, the generation in which it came].
+        self._buffers: dict[int, list[Any]] = {}
 
     @property
     def tightest_limit(self) -> int:
@@ -47,13 +56,34 @@ class Account:
         """How much more would fit. Safe to read from any thread."""
         return min((account.limit - account.used for account in self._limited), default=1 << 62)
 
+    def excess(self, share: float) -> float:
+        """How far it is over that share of its tightest limit."""
+        return max([account.used - share * account.limit for account in self._limited], default=-1)
+
+    def is_under(self, other: Account) -> bool:
+        return other in self._chain
+
+    @contextlib.contextmanager
+    def keeping_what_is_freed(self) -> Iterator[None]:
+        """For the root, while a snapshot has every buffer that is held now. They count as used until it ends."""
+        self._generation += 1
+        kept = self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
+            for account, size in kept.items():
+                account.refund(size)
+
     def require(self, size: int) -> None:
         """Refuses `size` more bytes if they would not fit. Changes no count."""
         for account in self._limited:
             if account.used + size > account.limit:
-                while self.relievers and size <= account.limit < account.used + size:
-                    if not (reliever := next(iter(self.relievers)))():
-                        self.relievers.pop(reliever, None)
+                for reliever in list(self.root.relievers):
+                    while size <= account.limit < account.used + size and reliever(account):
+                        pass
+                if self.root.lenient:
+                    continue
                 if account.reclaim is not None and size <= account.limit < account.used + size:
                     account.reclaim(account.used + size - account.limit)
                 if account.used + size > account.limit:
@@ -64,7 +94,7 @@ class Account:
         tightest = min(self._limited, key=lambda account: account.limit - account.used, default=self)
         return ResourceExhausted(
             f"{format_bytes(size)} more would not fit: {tightest.owner} uses {format_bytes(tightest.used)} of its "
-            f"{format_bytes(tightest.limit)}; free some tensors, or raise {tightest._flag}",
+            f"{format_bytes(tightest.limit)}; free some tensors, or raise {tightest._flag}{self.root.advice}",
             "MEMORY_LIMIT",
         )
 
@@ -125,9 +155,9 @@ class Account:
             self._parent_table.hold(buffer, force=force)
             self.held += size
             self.used += cost
-        self._buffers[id(buffer)] = [1, size, cost, buffer, 0]
+        self._buffers[id(buffer)] = [1, size, cost, buffer, 0, self.root._generation]
 
-    def release(self, array: Array) -> None:
+    def release(self, array: Array, *, evicted: bool = False) -> None:
         base = array.base
         buffer = base if type(base) is np.ndarray else array
         entry = self._buffers[id(buffer)]
@@ -135,11 +165,14 @@ class Account:
         if entry[0]:
             return
         freed = 0 if entry[4] else self._buffers.pop(id(buffer))[2]
+        kept = self.root._kept
+        if kept is not None and self._parent_table is None and entry[5] < self.root._generation and not evicted:
+            kept[self], freed = kept.get(self, 0) + freed, 0
         for account in self._chain if self._parent_table is None else (self,):
             account.held -= entry[1]
             account.used -= freed
         if self._parent_table is not None:
-            self._parent_table.release(buffer)
+            self._parent_table.release(buffer, evicted=evicted)
 
     def pin(self, arrays: Iterable[Array]) -> None:
         """Has a tenant's account count buffers that are on their way, until `unpin`, even past the limit.
@@ -150,7 +183,7 @@ class Account:
             entry = self._buffers.get(id(buffer))
             if entry is None:
                 size = size_of(buffer)
-                entry = self._buffers[id(buffer)] = [0, size, size + TENSOR_OVERHEAD, buffer, 0]
+                entry = self._buffers[id(buffer)] = [0, size, size + TENSOR_OVERHEAD, buffer, 0, self.root._generation]
                 self.charge(entry[2], force=True)
             entry[4] += 1
 
@@ -174,11 +207,11 @@ class Account:
             self.release_all(held)
             raise
 
-    def release_all(self, arrays: Iterable[Array], overhead: int = 0) -> None:
+    def release_all(self, arrays: Iterable[Array], overhead: int = 0, *, evicted: bool = False) -> None:
         if overhead:
             self.refund(overhead)
         for array in arrays:
-            self.release(array)
+            self.release(array, evicted=evicted)
 
     def has_one_name(self, array: Array) -> bool:
         """For an array that this account holds."""

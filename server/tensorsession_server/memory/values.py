@@ -54,6 +54,10 @@ def size_of(array: Array) -> int:
     return sum(getattr(thing, "nbytes", 0) for thing in array["variant"].flat)
 
 
+def string_lengths(strings: Array) -> Array:
+    return np.fromiter(map(len, strings.flat), np.int64, strings.size)
+
+
 def buffer_of(array: Array) -> Array:
     """The array whose memory `array` views, or else itself. It is what the ledger counts."""
     base = array.base

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession_server.memory.chunks import Chunk
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.resources.waiting import Waiter
 
 if TYPE_CHECKING:
     from tensorsession_server.resources.containers import Containers
 
-# JSON, with tensors and dtypes anywhere in it. A long list belongs under "entries", which is stored in pieces.
+# JSON, with tensors, chunks and dtypes anywhere in it. A long list belongs under "entries", which is stored in pieces.
 Document: TypeAlias = dict[str, Any]
 
 KINDS: dict[str, type[Resource]] = {}
@@ -31,13 +35,14 @@ class Wait(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Where a resource is restored to, and what gives the tensor that a document names."""
+    """Where a resource is restored to, and what gives each tensor or chunk that a document names."""
 
     containers: Containers
     account: Account
     container: str
     name: str
     tensor: Callable[[Any], Array]
+    chunk: Callable[[Any], Chunk]
 
 
 class Resource(ABC):
@@ -76,3 +81,9 @@ class Resource(ABC):
     def cause_of(self, wait: Wait) -> str:
         """Why that call is blocked, in words."""
         raise NotImplementedError
+
+
+def import_kinds() -> None:
+    """A server imports most of them only when a graph needs them, but stored state may have any."""
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+        importlib.import_module(module.name)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tensorsession._protocol.dtypes import Array, DType, dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Aborted, FailedPrecondition, InvalidArgument
+from tensorsession_server.memory import identity
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import Ref, compact, size_of
 from tensorsession_server.resources import fields
@@ -48,6 +49,7 @@ class Variable(Ref, Resource, kind="variable"):
         if self.value is None or self.dtype.hasobject or sys.getrefcount(self.value) != _REFERENCES_WHEN_UNSHARED:
             return False
         flags = self.value.flags
+        identity.will_change(self.value)
         return flags.owndata and flags.writeable and flags.c_contiguous
 
     def require_dtype(self, dtype: DType) -> None:

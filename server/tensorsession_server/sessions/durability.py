@@ -10,6 +10,7 @@ from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.messages import CallId
 from tensorsession.errors import Error
 from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.sessions.session import Running, Session
 
 if TYPE_CHECKING:
@@ -17,10 +18,11 @@ if TYPE_CHECKING:
 
 
 class StoredReply(NamedTuple):
-    """A serialized response, and the payloads that it names."""
+    """A serialized response and the payloads that it names, or else the items from which a pop's is made."""
 
-    body: bytes
-    payloads: Sequence[Array]
+    body: bytes = b""
+    payloads: Sequence[Array] = ()
+    popped: Sequence[Part] = ()
 
 
 class Storage(Protocol):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tensorsession_server.resources.registry import Resource
+from tensorsession_server.resources.registry import Document, Resource
 from tensorsession_server.resources.tensor_array import TensorArray
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.storage.documents import Document, DocumentWriter
-from tensorsession_server.storage.record_file import Record
+from tensorsession_server.storage.documents import DocumentWriter, Outside
+from tensorsession_server.storage.segment import Record
 
 # Encoding JSON holds the GIL, so a record is kept small.
 _ENTRIES_PER_RECORD = 512
@@ -35,13 +35,17 @@ def capture(host: Host, session_ids: Iterable[str]) -> list[Document]:
     return documents
 
 
-def records_of(documents: Iterable[Document]) -> Iterator[Record]:
-    writer = DocumentWriter()
+def records_of(documents: list[Document], outside: Outside) -> list[Record]:
+    """Empties `documents`."""
+    writer, records = DocumentWriter(outside), []
     for document in documents:
         entries = document.get("entries", ())
-        yield writer.record({**document, "entries": entries[:_ENTRIES_PER_RECORD]})
+        records.append(writer.record({**document, "entries": entries[:_ENTRIES_PER_RECORD]}))
         for start in range(_ENTRIES_PER_RECORD, len(entries), _ENTRIES_PER_RECORD):
-            yield writer.record({"kind": "more", "entries": entries[start : start + _ENTRIES_PER_RECORD]})
+            records.append(writer.record({"kind": "more", "entries": entries[start : start + _ENTRIES_PER_RECORD]}))
+    documents.clear()
+    writer.close()
+    return records
 
 
 def _contents(session: Session) -> Iterator[Document]:

@@ -9,11 +9,12 @@ import logging
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorsession._protocol.messages import CallId
 from tensorsession.errors import Aborted, Error, FailedPrecondition
 from tensorsession_server.resources import fields
-from tensorsession_server.resources.fields import Damaged
+from tensorsession_server.resources.registry import import_kinds
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.sessions.durability import StoredReply
 from tensorsession_server.sessions.host import Host
@@ -24,52 +25,75 @@ from tensorsession_server.storage import disk
 from tensorsession_server.storage.call_records import CallRecords
 from tensorsession_server.storage.capture import session_document
 from tensorsession_server.storage.durable_map import DurableMap
-from tensorsession_server.storage.journal import Journal, Outcome, read_mark
+from tensorsession_server.storage.journal import Journal, Outcome
+from tensorsession_server.storage.log import JOURNAL, Log
 from tensorsession_server.storage.maps import MapName
-from tensorsession_server.storage.record_file import RecordFile
-from tensorsession_server.storage.recovery import Recovered
+from tensorsession_server.storage.migration import OldJournal, format_of, state_format
+from tensorsession_server.storage.recovery import Recovered, memory_limits
 from tensorsession_server.storage.restore import SnapshotLoader, restore_session
+from tensorsession_server.storage.segment import FORMAT, Record
+from tensorsession_server.storage.snapshot_file import SnapshotFile
 from tensorsession_server.storage.snapshots import Snapshots
 
 log = logging.getLogger(__name__)
 
-SNAPSHOT, JOURNAL, MARK = "snapshot.db", "journal.db", "journal.mark"
+SNAPSHOT = "snapshot.db"
 _REMEMBERED_EPOCHS = 1000
 _NOT_STARTED = "the server did not start"
 
 
-def load(path: Path, host: Host) -> tuple[Recovered, SnapshotLoader]:
-    """Puts the directory's state into `host`, and writes nothing."""
-    recovered, journal = Recovered(), path / JOURNAL
+class Loaded(NamedTuple):
+    log: Log
+    recovered: Recovered
+    snapshot: SnapshotFile
+    loader: SnapshotLoader
+
+
+def load(path: Path, host: Host) -> Loaded:
+    """Puts the directory's state into `host`, and writes nothing.
+
+    Under the limits that the last server had, it loads even what is over them: a snapshot and the journal are of
+    different moments.
+    """
+    import_kinds()
+    recovered, records, journal = Recovered(), Log(path), path / JOURNAL
     way_out = "restore the directory from a backup, or move the journal.* files away to start with no durable maps"
     with disk.reading(journal, way_out):
-        commits = 0
-        if journal.exists():
-            with contextlib.closing(RecordFile.for_reading(journal)) as file:
-                recovered.load(file, host)
-                commits = file.seal.commits
-        elif (path / f"{JOURNAL}-wal").exists():
-            raise Damaged("it is missing, though its log is there")
-        if commits < (marked := read_mark(path / MARK)):
-            raise Damaged(f"it has {commits} of the {marked} commits that were made")
+        if (version := format_of(path)) == FORMAT:
+            records.load()
+            recovered.load(records.places, host)
+        elif version:
+            (recovered := OldJournal()).load_from(path, host)
     deleted = dict(sorted(recovered.deletions.values(), key=lambda deletion: deletion[1]))
     alive = recovered.sessions if recovered.history.start else None
-    loader = SnapshotLoader(host, alive, lambda name, serial: name in recovered.maps or serial <= deleted.get(name, -1))
-    way_out_too = "restore it from a backup, or move it away to start with only the durable maps"
-    with disk.reading(path / SNAPSHOT, way_out_too):
-        if (path / SNAPSHOT).exists():
-            with contextlib.closing(RecordFile.for_reading(path / SNAPSHOT)) as file:
-                loader.load(file)
+    snapshot, loader = (
+        SnapshotFile(path / SNAPSHOT),
+        SnapshotLoader(
+            host,
+            alive,
+            lambda name, serial: name in recovered.maps or serial <= deleted.get(name, -1),
+            recovered.shared,
+        ),
+    )
+    with disk.reading(snapshot.path, "restore it from a backup, or move it away to start with only the durable maps"):
+        if snapshot.path.exists():
+            loader.load(snapshot)
+    recovered.shared.clear()
+    if loader.header.serial < recovered.history.snapshots:
+        log.warning("%s is missing or out of date; of what came after it, only durable maps are back", snapshot.path)
+    elif loader.header.serial and not version:
+        log.warning("%s has a snapshot but no journal, so any durable maps that it had are gone", path)
     with disk.reading(journal, way_out):
         for session_id, (_, document) in recovered.sessions.items():
             if session_id not in loader.sessions:
                 interval = fields.maybe(fields.seconds)(document["renew_interval"])
                 loader.sessions[session_id] = restore_session(host, document), document["tenant"], interval
+    host.account.lenient = False
     lost_nothing = recovered.history.epochs[-1:] == [loader.header.ended_epoch]
     for session, _, renew_interval in loader.sessions.values():
         session.renew_interval, session.last_used = renew_interval, time.monotonic()
         session.restored |= not lost_nothing
-    return recovered, loader
+    return Loaded(records, recovered, snapshot, loader)
 
 
 def _lock(path: Path) -> None:
@@ -91,22 +115,23 @@ class StateDirectory:
     def __init__(self, directory: str, host: Host) -> None:
         path = Path(os.path.expanduser(directory))
         _lock(path)
-        recovered, loader = load(path, host)
+        records, recovered, snapshot, loader = load(path, host)
         with disk.writing(path / JOURNAL, _NOT_STARTED):
-            disk.draft_of(path / SNAPSHOT).unlink(missing_ok=True)
-            if not (path / JOURNAL).exists():
-                RecordFile.create(disk.start_draft(path / JOURNAL), (), page_size=4096)
-                disk.publish_draft(path / JOURNAL)
-                with contextlib.suppress(PermissionError):
-                    disk.sync(path.absolute().parent)
-            self._journal = Journal(RecordFile.for_commits(path / JOURNAL), path / MARK, recovered.last_number + 1)
+            disk.draft_of(snapshot.path).unlink(missing_ok=True)
+            records.start()
+        carried = recovered.records if isinstance(recovered, OldJournal) else {}
+        taken = (*records.places, *carried, *(found.identity for found in recovered.maps.values()))
+        self._journal = Journal(records, max(taken, default=0) + 1)
+        self._journal.pending.added.update(carried)
         self.changed = False
         self.running: set[Running] = set()
         self._path = path
         self._host = host
         self._history, self._history_record = recovered.history, recovered.history_record
-        serial = max([loader.header.serial, *(serial for _, serial in recovered.deletions.values())])
-        self._snapshots = Snapshots(path / SNAPSHOT, host, self._journal, serial, recovered.deletions)
+        serial = max(
+            [loader.header.serial, self._history.snapshots, *(serial for _, serial in recovered.deletions.values())]
+        )
+        self._snapshots = Snapshots(snapshot, host, self._journal, serial, recovered.deletions)
         self._session_records = {session_id: number for session_id, (number, _) in recovered.sessions.items()}
         self._calls: dict[str, CallRecords] = {}
         self._periodic: asyncio.Task[None] | None = None
@@ -115,17 +140,26 @@ class StateDirectory:
                 self.session_began(host.tenant(tenant), session)
         for name, found in recovered.maps.items():
             durable = self._durable(name, found.staging, found.identity, found.since)
-            durable.record, durable.item_records = found.record, found.item_records
-        for tenant, client, sequence, kept in recovered.calls:
-            self._calls_of(tenant).add(client, sequence, kept)
+            durable.record = found.record
+            if found.record is None:
+                durable.take_over()
+            for entry in found.changed:
+                durable.on_change(entry)
+        for tenant, kept in sorted(recovered.calls, key=lambda call: call[1].record):
+            self._calls_of(tenant).add(kept)
         host.use_storage(self)
 
     async def start(self, snapshot_interval: float) -> None:
         self._history.start += 1
         self._history.epochs = [*self._history.epochs, self._host.epoch][-_REMEMBERED_EPOCHS:]
+        self._history.limits = memory_limits(self._host)
         self._write_history()
         self._journal.flush()
         await self._journal.committed()
+        with disk.writing(self._path / JOURNAL, _NOT_STARTED):
+            state_format(self._path)
+            with contextlib.suppress(PermissionError):
+                disk.sync(self._path.absolute().parent)
         if snapshot_interval:
             self._periodic = asyncio.create_task(self._snapshot_every(snapshot_interval))
         sessions = len(self._session_records)
@@ -137,7 +171,7 @@ class StateDirectory:
             self._periodic.cancel()
         self._journal.flush()
         try:
-            await self._snapshots.save(self._session_records, last=True)
+            await self._save(last=True)
         except Error as error:
             log.error("the last snapshot failed: %s", error.message)
             return False
@@ -146,7 +180,7 @@ class StateDirectory:
 
     async def snapshot(self) -> None:
         self.changed = False
-        saving = asyncio.create_task(self._snapshots.save(self._session_records))
+        saving = asyncio.create_task(self._save())
         saving.add_done_callback(self._note_failure)
         await asyncio.shield(saving)  # its thread cannot be stopped
 
@@ -154,7 +188,7 @@ class StateDirectory:
         return self._journal.outcome()
 
     def session_began(self, tenant: Tenant, session: Session) -> None:
-        self._session_records[session.id] = self._journal.pending.add(session_document(tenant.name, session))
+        self._session_records[session.id] = self._journal.pending.add(Record(session_document(tenant.name, session)))
         self._journal.flush()
 
     def session_ended(self, session: Session) -> None:
@@ -167,7 +201,7 @@ class StateDirectory:
         was_used = staging.total_put or staging.incomplete or staging.closed
         map_name = MapName(tenant.name, staging.kind, container, name)
         identity = next(self._journal.pending.numbers)
-        self._durable(map_name, staging, identity, self._history.start if was_used else 0).change()
+        self._durable(map_name, staging, identity, self._history.start if was_used else 0).take_over()
 
     def keep_reply(self, tenant: Tenant, call_id: CallId, reply: StoredReply) -> None:
         self._calls_of(tenant.name).keep(call_id, reply, self._history.start)
@@ -189,6 +223,12 @@ class StateDirectory:
     def was_durable(self, staging: StagingMap, epoch: int) -> bool:
         return isinstance(staging.journal, DurableMap) and staging.journal.since < self._history.start_of(epoch)
 
+    async def _save(self, *, last: bool = False) -> None:
+        await self._snapshots.save(self._session_records, last=last)
+        if self._snapshots.saved > self._history.snapshots:
+            self._history.snapshots = self._snapshots.saved
+            self._write_history()
+
     def _durable(self, name: MapName, staging: StagingMap, identity: int, since: int) -> DurableMap:
         containers = self._host.tenant(name.tenant).containers
         return DurableMap(self._journal, containers, name, staging, identity, since, self._snapshots.note_deletion)
@@ -207,7 +247,7 @@ class StateDirectory:
     def _write_history(self) -> None:
         if self._history_record is not None:
             self._journal.pending.remove(self._history_record)
-        self._history_record = self._journal.pending.add(self._history.document())
+        self._history_record = self._journal.pending.add(self._history.record())
 
     def _note_failure(self, saving: asyncio.Task[None]) -> None:
         if not saving.cancelled() and (error := saving.exception()) is not None:

@@ -7,6 +7,7 @@ import errno
 import os
 import sqlite3
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tensorsession.errors import DataLoss, Error, FailedPrecondition, ResourceEx
 from tensorsession_server.resources.fields import Damaged
 
 # What a document of the wrong shape raises, on its way through the decoder.
-_MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError, struct.error
+_MALFORMED = ValueError, TypeError, LookupError, OverflowError, RecursionError, AttributeError, struct.error, zlib.error
 
 
 def sync(path: Path) -> None:
@@ -26,7 +27,7 @@ def sync(path: Path) -> None:
 
 
 def start_draft(path: Path) -> Path:
-    """An empty file beside `path`, for its owner's eyes only. SQLite gives its own files the same mode."""
+    """An empty file beside `path`, for its owner's eyes only."""
     draft = draft_of(path)
     draft.unlink(missing_ok=True)
     draft.touch(0o600)
@@ -52,6 +53,12 @@ def write_failure(path: Path, error: Exception, effect: str) -> Error:
     return FailedPrecondition(
         f"cannot write {path.name} in --state-dir: {cause}; {effect}; check the disk, its permissions and quotas",
         "DISK_ERROR",
+    )
+
+
+def no_room() -> Error:
+    return ResourceExhausted(
+        "the disk of --state-dir is full, so nothing was put; pop some items, or free some space", "DISK_FULL"
     )
 
 

@@ -1,16 +1,55 @@
-"""Keeps a map in the journal: one record for the map, and one for each key."""
+"""Keeps a map in the journal: a record for the map, one for each single item, and two or three for each block."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from tensorsession.errors import Aborted
 from tensorsession_server.resources.containers import Containers
-from tensorsession_server.resources.staging_map.images import ItemImage, image_of, images_at, restore
+from tensorsession_server.resources.staging_map.blocks import GONE, Block
+from tensorsession_server.resources.staging_map.images import BlockImage, ItemImage, MapImage, image_of, put_in
+from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.map import StagingMap
-from tensorsession_server.resources.staging_map.store import Part, count_of, keys_of
-from tensorsession_server.storage.journal import Batch, Journal
+from tensorsession_server.resources.staging_map.store import Part, count_of
+from tensorsession_server.storage import disk
+from tensorsession_server.storage.documents import DocumentWriter, chunk_record
+from tensorsession_server.storage.journal import Batch, Entry, Journal
 from tensorsession_server.storage.maps import MapName
+from tensorsession_server.storage.segment import Record
+
+
+class Version(NamedTuple):
+    """An item's record; or a block's own, its chunk's, and that of its gaps if it has any."""
+
+    numbers: tuple[int, ...]
+    image: Any
+
+
+class Saved:
+    """What the log has of an item or a block.
+
+    The stored reply of a pop names the records of its items, instead of holding a copy, and so keeps them in the log.
+    """
+
+    __slots__ = ("committed", "dead", "entry", "replies", "written")
+
+    def __init__(self, entry: Item | Block | None, version: Version | None = None) -> None:
+        self.entry = entry
+        self.committed = self.written = version
+        self.dead = entry is None  # whether it has left its map, as far as the log knows
+        self.replies = 0
+
+    def let_go(self, journal: Journal) -> None:
+        """One reply less names it."""
+        self.replies -= 1
+        self.remove_if_unused(journal)
+
+    def remove_if_unused(self, journal: Journal) -> None:
+        if self.dead and not self.replies and self.committed is not None:
+            for number in self.committed.numbers:
+                journal.pending.remove(number)
+            self.committed = self.written = None
 
 
 class DurableMap:
@@ -35,107 +74,185 @@ class DurableMap:
         self.staging = staging
         self.identity = identity
         self.since = since
-        # The numbers of its committed records. It has none until its first commit.
-        self.record: int | None = None
-        self.item_records: dict[int, int] = {}
+        self.record: int | None = None  # it has none until its first commit
         self.deleted = False
         # Whether an undo has ever put back items that a take still thinks are its own.
         self.has_revoked = False
         self._on_delete = on_delete
         self._change: _MapChange | None = None
-        staging.journal = self
+        self._undoing: dict[Saved, None] = {}
+        self._image_before: MapImage | None = None
+        staging.keep_in(self, self._may_copy)
 
-    def before_change(self, keys: Iterable[int | None]) -> None:
-        self.journal.wake()
-        self.change().remember(keys)
+    def before_change(self) -> None:
+        self.change()
 
-    def after_put(self, keys: Iterable[int]) -> None:
-        before = self.change().items_before
-        for key in keys:
-            before.setdefault(key, [])
+    def on_change(self, entry: Item | Block) -> None:
+        saved = entry.saved = entry.saved or Saved(entry)
+        self.change().entries[saved] = entry
+
+    def require_room(self, size: int) -> None:
+        if not self.journal.has_room(size):
+            raise disk.no_room()
 
     def before_commit(self, parts: Sequence[Part]) -> None:
-        keys = keys_of(list(filter(None, map(self.staging.store.still_claimed, parts))))
-        if self.has_revoked and len(keys) < count_of(parts):
+        if self.has_revoked and count_of(list(filter(None, map(self.staging.store.still_claimed, parts)))) < count_of(
+            parts
+        ):
             self.staging.give_back(parts)
             raise Aborted("the taken items were cleared or replaced, or went back after a failed write", "TAKE_ENDED")
-        if keys:
-            self.before_change(keys)
+        if parts:
+            self.change()
 
     def before_serving(self) -> None:
         self.journal.wake()
 
+    def before_all_change(self) -> None:
+        self.change()
+        for entry in self.staging.entries():
+            self.on_change(entry)
+
+    def take_over(self) -> None:
+        """For a map that has just become durable. An undo goes back to what it has now."""
+        self.change()
+        for entry in self.staging.entries():
+            entry.saved = Saved(
+                entry, Version((), ItemImage.of(entry) if isinstance(entry, Item) else BlockImage.of(entry))
+            )
+            self.on_change(entry)
+
     def before_destroy(self) -> None:
-        self.before_change(self.staging.all_keys())
+        self.before_all_change()
         self.change().write_deletion = self._on_delete(self.name)
         self.deleted = True
 
     async def committed(self) -> None:
         await self.journal.committed()
 
-    def change(self, *, flush: bool = True) -> _MapChange:
-        if self._change is None or self._change.batch is not self.journal.pending:
-            self._change = _MapChange(self)
-            self.journal.pending.changes.append(self._change)
-        if flush:
+    def change(self) -> _MapChange:
+        change = self._change
+        if change is None or change.batch is not self.journal.pending:
+            change = self._change = _MapChange(self)
+            self.journal.pending.changes.append(change)
+        if not change.batch.wanted and self._image_before is None:  # what an undo does waits for the next call
             self.journal.flush()
-        return self._change
+        return change
+
+    def undo(self, entries: Iterable[Saved], image: MapImage) -> None:
+        """It is told of the later changes first, and undoes them all together."""
+        if self._image_before is None:
+            self.journal.after_undo.append(self._go_back)
+        self._undoing |= dict.fromkeys(entries)
+        self._image_before = image
+
+    def _may_copy(self, size: int) -> bool:
+        return self._image_before is None and not self.journal.failing and (not size or self.journal.has_room(size))
+
+    def _go_back(self) -> None:
+        staging, undoing, self._undoing = self.staging, self._undoing, {}
+        assert self._image_before is not None
+        if not self.deleted:
+            for saved in undoing:
+                assert saved.entry is not None
+                self.has_revoked |= staging.discard(saved.entry) or saved.committed is not None
+            self._image_before.apply(staging)
+            self.change().entries.clear()
+            for saved in undoing:
+                if saved.committed is not None:
+                    entry = saved.entry = saved.committed.image.entry()
+                    entry.saved, saved.written = saved, saved.committed
+                    if isinstance(entry, Block):
+                        saved.committed.image.chunk = entry.chunk
+                    put_in(staging, entry, force=True)
+                    self.on_change(entry)  # in case it has yet to be written
+        self._image_before = None
+        staging.settle()
 
 
 class _MapChange:
-    """What one batch does to one map. It keeps what was there before, on the ledger, until that is of no more use."""
+    """What one batch does to one map."""
 
     def __init__(self, durable: DurableMap) -> None:
         self.batch = durable.journal.pending
-        self.items_before: dict[int, list[ItemImage]] = {}
+        self.entries: dict[Saved, Item | Block] = {}
         self.write_deletion: Callable[[Batch], None] | None = None
         self._durable = durable
-        self._map_before = image_of(durable.staging)
-        self._had_claims = False
+        self._image_before = image_of(durable.staging)
         self._record: int | None = None
-        self._item_records: dict[int, int | None] = {}
-
-    def remember(self, keys: Iterable[int | None]) -> None:
-        durable = self._durable
-        for key in keys:
-            if key is not None and key not in self.items_before:
-                images = self.items_before[key] = images_at(durable.staging, key)
-                for image in images:
-                    durable.containers.account.pin(image.fields.values())
-                    self._had_claims |= image.complete and not durable.staging.store.find_ready(key)
+        self._gone: list[Saved] = []
 
     def write(self, batch: Batch) -> None:
         durable, staging = self._durable, self._durable.staging
-        if durable.record is not None:
-            batch.remove(durable.record)
+        for saved, entry in self.entries.items():
+            there = not durable.deleted and staging.has(entry)
+            old = saved.committed if saved.committed is not None and saved.committed.numbers else None
+            if not there:
+                self._gone.append(saved)
+            if not (there or saved.replies):
+                saved.written = None
+            elif isinstance(entry, Item):
+                saved.written = self._item(batch, old, ItemImage.of(entry))
+            else:
+                saved.written = self._block(batch, old, entry, there)
+            if old is not None:
+                batch.removed += set(old.numbers).difference(saved.written.numbers if saved.written else ())
         if self.write_deletion is not None:
             self.write_deletion(batch)
-        if not durable.deleted:
-            about = {"id": durable.identity, "name": durable.name, "since": durable.since}
-            self._record = batch.add({"kind": "map", **about, "map": image_of(staging)})
-        for key in staging.all_keys() if durable.record is None else self.items_before:
-            if key in durable.item_records:
-                batch.remove(durable.item_records[key])
-            images = [] if durable.deleted else images_at(staging, key)
-            document = {"kind": "key", "map": durable.identity, "entries": images}
-            self._item_records[key] = batch.add(document) if images else None
+        image, self._record = image_of(staging), durable.record
+        if durable.record is not None and (durable.deleted or image != self._image_before):
+            batch.remove(durable.record)
+            self._record = None
+        if self._record is None and not durable.deleted:
+            about = {"kind": "map", "id": durable.identity, "name": durable.name, "since": durable.since, "map": image}
+            self._record = batch.add(Record(about))
 
     def finish(self, *, committed: bool) -> None:
         durable = self._durable
-        images = [image for images in self.items_before.values() for image in images]
-        if committed:
-            durable.record = self._record
-            for key, number in self._item_records.items():
-                if number is None:
-                    durable.item_records.pop(key, None)
-                else:
-                    durable.item_records[key] = number
-        else:
-            self._undo(images)
-        durable.containers.account.unpin([tensor for image in images for tensor in image.fields.values()])
-        self.items_before = {}
+        if not committed:
+            self._undo()
+            return
+        durable.record, places = self._record, durable.journal.log.places
+        for saved, entry in self.entries.items():
+            is_new, saved.committed = not (saved.committed and saved.committed.numbers), saved.written
+            if is_new and saved.written is not None and isinstance(entry, Block):
+                entry.chunk.place = places[saved.written.numbers[1]]
+                if entry.chunk.shelf is not None and entry.chunk.account is not None and entry.chunk.arrays is not None:
+                    entry.chunk.shelf.spiller.offer(entry.chunk)
+        for saved in self._gone:
+            saved.dead, saved.entry = True, None
+            saved.committed = saved.written = saved.committed and Version(saved.committed.numbers, None)
+            saved.remove_if_unused(durable.journal)
+        self.entries, self._gone = {}, []
 
-    def _undo(self, images: list[ItemImage]) -> None:
+    def _item(self, batch: Batch, old: Version | None, image: ItemImage) -> Version:
+        if old is not None and old.image.fields is image.fields and old.image.complete == image.complete:
+            return Version(old.numbers, image)
+        owner = self._durable.identity
+        record: Entry
+        if image.row_type is None:
+            record = lambda: DocumentWriter().record({"item": image}, kind="item", map=owner)  # noqa: E731
+        else:
+            packed = image.key, image.rank, image.layout.encoded, image.version, image.row_type.encoded, image.row
+            record = Record({"kind": "item", "map": owner, "packed": packed})
+        return Version((batch.add(record),), image)
+
+    def _block(self, batch: Batch, old: Version | None, block: Block, there: bool) -> Version:
+        image, owner = BlockImage.of(block), self._durable.identity
+        if not there:
+            image.states = bytes([GONE]) * block.count
+        if old is None:
+            chunk = batch.add(chunk_record(block.chunk))
+            about = {"kind": "block", "map": owner, "chunk": chunk, "count": block.count}
+            numbers: tuple[int, ...] = batch.add(lambda: Record(about | {"labels": image.labels()})), chunk
+        elif old.image.states.count(GONE) == image.states.count(GONE):
+            return Version(old.numbers, image)
+        else:
+            numbers = old.numbers[:2]
+        if image.states:
+            numbers += (batch.add(lambda: Record({"kind": "gaps", "block": numbers[0], "gaps": image.gaps()})),)
+        return Version(numbers, image)
+
+    def _undo(self) -> None:
         durable, staging = self._durable, self._durable.staging
         if self.write_deletion is not None:
             durable.deleted = staging.deleted = False
@@ -144,11 +261,4 @@ class _MapChange:
             if successor is not None and isinstance(successor.journal, DurableMap):  # nothing of it is on disk
                 successor.journal.deleted, successor.journal = True, None
             durable.containers.put_back(container, name, staging)
-        durable.has_revoked |= self._had_claims
-        restore(staging, self._map_before, self.items_before, images, force=True)
-        durable.journal.after_undo.append(self._resume)
-
-    def _resume(self) -> None:
-        if self._durable.record is None and not self._durable.deleted:  # it stays durable, to be written later
-            self._durable.change(flush=False)
-        self._durable.staging.settle()
+        durable.undo(self.entries, self._image_before)

@@ -6,23 +6,22 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
-import struct
-import zlib
+import queue
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from tensorsession.errors import Error
 from tensorsession_server.storage import disk
-from tensorsession_server.storage.documents import Document, DocumentWriter, TensorTable, parse
-from tensorsession_server.storage.record_file import Record, RecordFile
+from tensorsession_server.storage.log import JOURNAL, Log
+from tensorsession_server.storage.segment import Place, Record
 
 log = logging.getLogger(__name__)
 
-_MARK = struct.Struct("<QI")
+# A record, where one lies already, or what makes one on the journal's thread.
+Entry: TypeAlias = Record | Place | Callable[[], Record]
+_TIDY_SECONDS = 0.5
 
 
 class Outcome(asyncio.Future[Error | None]):
@@ -41,19 +40,21 @@ class Change(Protocol):
     def finish(self, *, committed: bool) -> None: ...
 
 
-@dataclass
 class Batch:
-    numbers: Iterator[int]
-    outcome: Outcome = field(default_factory=Outcome)
-    changes: list[Change] = field(default_factory=list)
-    added: dict[int, Document] = field(default_factory=dict)
-    removed: list[int] = field(default_factory=list)
-    # Whether anyone waits for it.
-    wanted: bool = False
+    __slots__ = ("added", "changes", "growth", "numbers", "outcome", "removed", "wanted")
 
-    def add(self, document: Document) -> int:
+    def __init__(self, numbers: Iterator[int], outcome: Outcome | None = None) -> None:
+        self.numbers = numbers
+        self.outcome = outcome or Outcome()
+        self.changes: list[Change] = []
+        self.added: dict[int, Entry] = {}
+        self.removed: list[int] = []
+        self.growth = 0  # in bytes, as far as it is known
+        self.wanted = False  # whether anyone waits for it
+
+    def add(self, entry: Entry) -> int:
         number = next(self.numbers)
-        self.added[number] = document
+        self.added[number] = entry
         return number
 
     def remove(self, number: int) -> None:
@@ -61,36 +62,34 @@ class Batch:
             self.removed.append(number)
 
 
-def read_mark(path: Path) -> int:
-    """How many commits the journal had at least. SQLite drops a damaged end of its log without a word."""
-    with contextlib.suppress(FileNotFoundError, struct.error):
-        data = path.read_bytes()
-        commits, checksum = _MARK.unpack(data)
-        if checksum == zlib.crc32(data[:8]):
-            return int(commits)
-    return 0
-
-
 class Journal:
     """What is added to `pending` directly is never undone: it goes with the next commit that succeeds."""
 
-    def __init__(self, file: RecordFile, mark: Path, next_number: int) -> None:
-        self.pending = Batch(itertools.count(next_number))
-        # Called once all the changes of a failed commit have been undone.
+    def __init__(self, records: Log, first_number: int) -> None:
+        self.log = records
+        self.pending = Batch(itertools.count(first_number))
+        # Called once all the changes of a failed commit have been told.
         self.after_undo: list[Callable[[], None]] = []
-        self._file = file
-        self._mark = os.open(mark, os.O_WRONLY | os.O_CREAT, 0o600)
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, "journal")
-        self._writer = DocumentWriter()
+        self._jobs: queue.SimpleQueue[tuple[Batch, Batch, bool]] = queue.SimpleQueue()
         self._writing: Batch | None = None
-        self._busy = False
-        self._woken = False
-        self._failing = False
+        self._busy = self._woken = self.failing = False
+        self._commits = 0
+        self._tidying = False
+        threading.Thread(target=self._work, name="journal", daemon=True).start()
+        self._loop.call_later(_TIDY_SECONDS, self._tidy, 0)
 
     def add_change(self, change: Change) -> None:
         self.pending.changes.append(change)
         self.flush()
+
+    def has_room(self, size: int) -> bool:
+        """Takes that much of the disk's room, if it is there."""
+        if self.pending.growth + (self._writing.growth if self._writing else 0) + size > self.log.room():
+            return False
+        self.pending.growth += size
+        self.flush()
+        return True
 
     def wake(self) -> None:
         """A call may have been woken. It runs in the next turn of the loop, and the batch must wait for its reply."""
@@ -114,17 +113,21 @@ class Journal:
         if outcome is not None and (error := await outcome) is not None:
             raise type(error)(error.message, error.reason)
 
-    async def read(self, number: int) -> tuple[Document, TensorTable]:
-        def read() -> tuple[Document, TensorTable]:
-            with disk.reading(Path(self._file.path.name), "restore --state-dir from a backup"):
-                record = self._file.read(number)
-                definitions, document = parse(record)
-                return document, TensorTable().read(record, definitions)
-
-        return await self._loop.run_in_executor(self._thread, read)
-
     async def close(self) -> None:
-        await self._loop.run_in_executor(self._thread, self._file.close)
+        """Writes what was left for later, and gives back what space it can."""
+        with contextlib.suppress(Error):
+            for _ in range(2):  # the first may leave a segment all but empty
+                self._tidying = True
+                self.flush()
+                await self.committed()
+
+    def _tidy(self, commits_before: int) -> None:
+        """In a quiet moment, gives back the space that a busy log leaves for later."""
+        quiet, pause = self._commits == commits_before and not self._busy and not self.failing, _TIDY_SECONDS
+        if quiet and (self.pending.removed or self.log.is_untidy()):
+            self._tidying, pause = True, _TIDY_SECONDS / 20
+            self.flush()
+        self._loop.call_later(pause, self._tidy, self._commits)
 
     def _start(self) -> None:
         if self._woken:
@@ -132,55 +135,59 @@ class Journal:
             self._loop.call_soon(self._start)
             return
         lasting, self.pending = self.pending, Batch(self.pending.numbers)
-        batch = self._writing = Batch(lasting.numbers, lasting.outcome, lasting.changes)
+        batch = self._writing = Batch(lasting.numbers, lasting.outcome)
+        batch.changes, batch.growth = lasting.changes, lasting.growth
         for change in batch.changes:
             change.write(batch)
-        self._thread.submit(self._commit, lasting, batch)
+        tidy, self._tidying = self._tidying, False
+        self._commits += not tidy
+        self._jobs.put((lasting, batch, tidy))
 
-    def _commit(self, lasting: Batch, batch: Batch) -> None:
+    def _work(self) -> None:
+        while True:
+            self._commit(*self._jobs.get())
+
+    def _commit(self, lasting: Batch, batch: Batch, tidy: bool) -> None:
         """On the thread."""
 
-        def records() -> Iterator[tuple[int, Record]]:
-            for number, document in (*lasting.added.items(), *batch.added.items()):
-                yield number, self._writer.record(document)
-                self._writer.forget()
+        def records() -> Iterator[tuple[int, Any]]:
+            for number, entry in (*lasting.added.items(), *batch.added.items()):
+                yield number, entry() if callable(entry) else entry
 
         failure = None
         try:
-            self._file.commit_to_log(records, lasting.removed + batch.removed)
-            commits = self._file.seal.commits
-            with contextlib.suppress(OSError):  # a mark that lags is still true
-                os.pwrite(self._mark, _MARK.pack(commits, zlib.crc32(commits.to_bytes(8, "little"))), 0)
+            if lasting.added or batch.added or lasting.removed or batch.removed or tidy:
+                self.log.commit(records, lasting.removed + batch.removed, tidy=tidy)
         except Exception as error:
-            self._writer.forget()
-            failure = disk.write_failure(self._file.path, error, "the change was undone")
+            failure = disk.write_failure(Path(JOURNAL), error, "the change was undone")
+        batch.added = {}
         self._loop.call_soon_threadsafe(self._finish, lasting, batch, failure)
 
     def _finish(self, lasting: Batch, batch: Batch, failure: Error | None) -> None:
-        if failure is None:
-            for change in batch.changes:
-                change.finish(committed=True)
-        elif self._woken:
+        if failure is not None and self._woken:
             self._woken = False
             self._loop.call_soon(self._finish, lasting, batch, failure)
             return
+        batch.outcome.set_result(failure)
+        was_failing, self.failing = self.failing, failure is not None
+        if failure is None:
+            for change in batch.changes:
+                change.finish(committed=True)
         else:
             self._undo(lasting, batch, failure)
-        if self._failing != (failure is not None):
-            self._failing = failure is not None
+        if was_failing != self.failing:
             if failure is None:
                 log.info("the journal can be written again")
             else:
                 log.error("%s", failure.message)
-        batch.outcome.set_result(failure)
         self._writing, self._busy = None, False
         if self.pending.wanted:
             self.flush()
 
     def _undo(self, lasting: Batch, batch: Batch, failure: Error) -> None:
         """The changes that came later may rest on these, so they go too."""
-        later, self.pending = self.pending, Batch(batch.numbers, added=lasting.added, removed=lasting.removed)
-        self.pending.added.update(later.added)
+        later, self.pending = self.pending, Batch(batch.numbers)
+        self.pending.added, self.pending.removed = lasting.added | later.added, lasting.removed
         for number in later.removed:
             self.pending.remove(number)
         for change in reversed(batch.changes + later.changes):

@@ -1,21 +1,29 @@
-"""Reads a journal, and changes nothing in it."""
+"""Reads a journal into a host, and changes nothing on disk."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tensorsession._protocol.dtypes import Array
+from tensorsession_server.memory.chunks import Chunk, decode_chunk
 from tensorsession_server.resources import fields
-from tensorsession_server.resources.staging_map import images
-from tensorsession_server.resources.staging_map.images import ItemImage
+from tensorsession_server.resources.registry import Document
+from tensorsession_server.resources.staging_map.blocks import GONE, Block
+from tensorsession_server.resources.staging_map.images import BlockImage, MapImage, put_in, read_gaps
+from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.sessions.host import Host
-from tensorsession_server.storage import maps
-from tensorsession_server.storage.call_records import Kept, read_kept
-from tensorsession_server.storage.documents import Document, TensorTable, parse
-from tensorsession_server.storage.record_file import RecordFile
+from tensorsession_server.storage.call_records import Kept
+from tensorsession_server.storage.documents import read_item
+from tensorsession_server.storage.durable_map import Saved, Version
+from tensorsession_server.storage.maps import MapName
+from tensorsession_server.storage.segment import Place, Record
+
+_READ_AHEAD_BYTES = 8 * 1024**2
 
 
 @dataclass
@@ -27,74 +35,184 @@ class History:
     epochs: list[int] = field(default_factory=list)
     # Up to this start, a call that has no record may have run all the same.
     unsure_through: int = 0
+    # The serial of the last snapshot that is known to have been saved.
+    snapshots: int = 0
+    # The memory limits of the last start: the server's, a tenant's and a session's.
+    limits: Sequence[int] = ()
 
     def start_of(self, epoch: int) -> int:
         """0 for an epoch of another directory, or of long ago."""
         return self.start - self.epochs[::-1].index(epoch) if epoch in self.epochs else 0
 
-    def document(self) -> Document:
-        return {"kind": "history", "start": self.start, "epochs": self.epochs[:], "unsure_through": self.unsure_through}
+    def record(self) -> Record:
+        return Record({"kind": "history", **vars(self)})
+
+
+def memory_limits(host: Host) -> list[int]:
+    return [host.account.limit, host.limits.max_tenant_memory or 2**62, host.limits.max_session_memory or 2**62]
 
 
 class RecoveredMap(NamedTuple):
     staging: StagingMap
     identity: int
     since: int
-    record: int
-    item_records: dict[int, int]
+    record: int | None
+    # What the map has made of its stored items, or which of them it no longer has as they are.
+    changed: list[Item | Block]
 
 
 class Recovered:
-    """What a journal holds, with the number of each record. Its maps are in the host already."""
+    """What a journal holds, with the number of each record."""
 
     def __init__(self) -> None:
         self.history = History()
         self.history_record: int | None = None
         self.sessions: dict[str, tuple[int, Document]] = {}
-        self.maps: dict[maps.MapName, RecoveredMap] = {}
+        self.maps: dict[MapName, RecoveredMap] = {}
         # By record: a durable map that was deleted, and the serial of the latest snapshot then.
-        self.deletions: dict[int, tuple[maps.MapName, int]] = {}
-        self.calls: list[tuple[str, str, int, Kept]] = []
-        self.last_number = 0
+        self.deletions: dict[int, tuple[MapName, int]] = {}
+        self.calls: list[tuple[str, Kept]] = []
+        # The buffers that have been read, by token, so that those which were one are one again.
+        self.shared: dict[int, Array] = {}
 
-    def load(self, file: RecordFile, host: Host) -> None:
-        map_documents: list[tuple[int, Document]] = []
-        items: defaultdict[int, dict[int, list[ItemImage]]] = defaultdict(dict)
-        room = host.account.limit
-        for record in file:
-            definitions, document = parse(record)
-            number = self.last_number = fields.between(1, 2**62)(record.number)
-            kind = document["kind"]
-            if kind == "key":
-                room -= sum(record.blob_sizes)
-                if room < 0:
-                    raise host.account.refusal(host.account.available() - room)
-                tensors = TensorTable().read(record, definitions)
-                items[document["map"]][number] = [images.read_item(entry, tensors) for entry in document["entries"]]
+    def load(self, places: dict[int, Place], host: Host) -> None:
+        # A record names only earlier ones, so from the last down each is known for what it is before it is read.
+        maps: list[tuple[int, Document]] = []
+        entries: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
+        gaps: dict[int, tuple[int, bytes]] = {}
+        popped: dict[int, Saved] = {}
+        chunks: set[int] = set()
+        for number in sorted(places, reverse=True):
+            if number in chunks:
                 continue
-            record.check_blobs()
-            if kind == "map":
-                map_documents.append((number, document))
+            about = places[number].about()
+            if about["kind"] != "item":
+                about = places[number].read().about if about["kind"] != "call" else _checked(places[number], about)
+            if about["kind"] == "map":
+                maps.append((number, about))
+            elif about["kind"] == "gaps":
+                gaps[about["block"]] = number, about["gaps"]
+            elif about["kind"] in ("item", "block"):
+                chunks.add(about.get("chunk", 0))
+                entries[about["map"]].append((number, about))
             else:
-                self._note(number, document)
-        for number, document in map_documents:
-            name, identity = maps.MapName.read(document["name"]), fields.length(document["id"])
-            staging, its_items = name.create(host), items.pop(identity, {})
-            images.fill(staging, images.read_map_image(document["map"]), list(chain(*its_items.values())))
-            numbers = {own[0].key: record for record, own in its_items.items()}
-            self.maps[name] = RecoveredMap(staging, identity, fields.length(document["since"]), number, numbers)
-        fields.require(not items, "an item of no map")
+                self.note(number, about, popped)
+        host.account.lenient = bool(self.history.limits) and all(
+            map(int.__ge__, memory_limits(host), self.history.limits)
+        )
+        alive = {about["id"]: self._create(number, about, host) for number, about in reversed(maps)}
+        with ThreadPoolExecutor(2) as pool:
+            for owner, own in entries.items():
+                live = [
+                    (n, about) for n, about in reversed(own) if not _is_kept_for_a_reply(n, about, places, gaps, popped)
+                ]
+                fields.require(not live or owner in alive, "an item of no map")
+                sizes = [places[about.get("chunk", number)].size for number, about in live]
+                for size in sizes:
+                    if size > host.account.limit:
+                        raise host.account.refusal(size)
+                reads = _ahead(pool, lambda each: _read(places[each[1].get("chunk", each[0])]), live, sizes)
+                for (number, about), read in zip(live, reads, strict=True):
+                    self._put_in(alive[owner], number, about, read, gaps.get(number), popped)
+        fields.require(all(saved.committed for saved in popped.values()), "a reply whose items are missing")
 
-    def _note(self, number: int, document: Document) -> None:
-        kind = document["kind"]
+    def note(self, number: int, about: Document, popped: dict[int, Saved]) -> None:
+        kind = about["kind"]
         if kind == "call":
-            self.calls.append((fields.text(document["tenant"]), *read_kept(number, document)))
+            kept = Kept.read(number, about)
+            kept.items = [popped.setdefault(named, Saved(None)) for named, _ in about.get("popped", ())]
+            for saved in kept.items:
+                saved.replies += 1
+            self.calls.append((fields.text(about["tenant"]), kept))
         elif kind == "session":
-            self.sessions[fields.text(document["session"])] = number, document
+            self.sessions[fields.text(about["session"])] = number, about
         elif kind == "deletion":
-            self.deletions[number] = maps.MapName.read(document["name"]), fields.length(document["cuts"])
+            self.deletions[number] = MapName.read(about["name"]), fields.length(about["cuts"])
         else:
             fields.require(kind == "history", "an unknown kind")
-            epochs = list(fields.many(fields.count)(document["epochs"]))
-            self.history = History(fields.length(document["start"]), epochs, fields.length(document["unsure_through"]))
+            start, unsure_through = fields.length(about["start"]), fields.length(about["unsure_through"])
+            epochs, limits = (list(fields.many(fields.count)(about.get(name, []))) for name in ("epochs", "limits"))
+            self.history = History(start, epochs, unsure_through, fields.length(about.get("snapshots", 0)), limits)
             self.history_record = number
+
+    def _create(self, number: int | None, about: Document, host: Host) -> RecoveredMap:
+        name = MapName.read(about["name"])
+        staging = name.create(host)
+        found = self.maps[name] = RecoveredMap(
+            staging, fields.length(about["id"]), fields.length(about["since"]), number, []
+        )
+        MapImage.read(about["map"]).apply(staging)
+        if number is not None:
+            staging.store.on_change, staging.store.may_copy = found.changed.append, lambda _: False
+        return found
+
+    def _put_in(
+        self,
+        found: RecoveredMap,
+        number: int,
+        about: Document,
+        read: Record | Chunk,
+        gaps: tuple[int, bytes] | None,
+        popped: dict[int, Saved],
+    ) -> None:
+        image: Any
+        if isinstance(read, Chunk):
+            image = BlockImage.read(read, about["labels"], gaps[1] if gaps else b"", bytes)
+            numbers: tuple[int, ...] = (number, about["chunk"], *(gaps or ())[:1])
+        else:
+            image, numbers = read_item(read, self.shared), (number,)
+        entry = image.entry()
+        if isinstance(entry, Block):
+            image.chunk = entry.chunk  # and not its twin, which would keep what is evicted
+        saved = entry.saved = popped.get(number) or Saved(entry)
+        saved.entry, saved.dead = entry, False
+        saved.committed = saved.written = Version(numbers, image)
+        put_in(found.staging, entry)
+        if found.changed[-1:] == [entry] and found.staging.has(entry):
+            found.changed.pop()
+
+
+def _checked(place: Place, about: Document) -> Document:
+    place.check()
+    return about
+
+
+def _is_kept_for_a_reply(
+    number: int, about: Document, places: dict[int, Place], gaps: dict[int, tuple[int, bytes]], popped: dict[int, Saved]
+) -> bool:
+    """Notes it if so."""
+    numbers: tuple[int, ...] = (number,)
+    if about["kind"] == "block":
+        count = fields.between(1, 2**32)(about["count"])
+        if number not in gaps or read_gaps(gaps[number][1], count).count(GONE) < count:
+            return False
+        numbers = number, about["chunk"], gaps[number][0]
+    elif number not in popped:
+        return False
+    for each in numbers:
+        places[each].check()
+    popped[number].committed = popped[number].written = Version(numbers, None)
+    return True
+
+
+def _read(place: Place) -> Record | Chunk:
+    record = place.read()
+    if record.about["kind"] != "chunk":
+        return record
+    chunk = decode_chunk(*record)
+    chunk.place = place
+    return chunk
+
+
+def _ahead(pool: ThreadPoolExecutor, read: Callable[[Any], Any], things: list[Any], sizes: list[int]) -> Iterator[Any]:
+    """What `read` makes of each, in order, with a few under way on other threads."""
+    under_way: deque[tuple[Future[Any], int]] = deque()
+    total = 0
+    for thing, size in zip(things, sizes, strict=True):
+        while under_way and total + size > _READ_AHEAD_BYTES:
+            total -= under_way[0][1]
+            yield under_way.popleft()[0].result()
+        under_way.append((pool.submit(read, thing), size))
+        total += size
+    while under_way:
+        yield under_way.popleft()[0].result()

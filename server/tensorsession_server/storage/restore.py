@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from tensorsession._protocol.dtypes import Array
 from tensorsession.v1.graph_pb2 import GraphDef
+from tensorsession_server.kernels.random import philox  # noqa: F401  (a kind that is not among the resources)
+from tensorsession_server.memory.chunks import Chunk, decode_chunk
 from tensorsession_server.resources import fields
 from tensorsession_server.resources.fields import dtype, flag, integer, length, many, maybe, partial_shape, row, text
-from tensorsession_server.resources.registry import KINDS, Source
+from tensorsession_server.resources.registry import KINDS, Document, Source
 from tensorsession_server.resources.tensor_array import MAX_SIZE, Slot, TensorArray
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.storage import maps
-from tensorsession_server.storage.documents import Document, TensorTable, parse
-from tensorsession_server.storage.record_file import RecordFile
+from tensorsession_server.storage.documents import TensorTable, parse
+from tensorsession_server.storage.snapshot_file import SnapshotFile
+from tensorsession_server.storage.sqlite_file import SQLITE_MAGIC, SqliteFile
 
 _index = fields.between(0, MAX_SIZE + 1)
 
@@ -43,7 +48,11 @@ class SnapshotLoader:
     """Leaves out the sessions that are not among `alive`, if that is known, and the maps that are `outdated`."""
 
     def __init__(
-        self, host: Host, alive: Collection[str] | None, outdated: Callable[[maps.MapName, int], bool]
+        self,
+        host: Host,
+        alive: Collection[str] | None,
+        outdated: Callable[[maps.MapName, int], bool],
+        shared: dict[int, Array],
     ) -> None:
         self.header = SnapshotHeader()
         # Each session, with its tenant and its renew interval.
@@ -51,11 +60,16 @@ class SnapshotLoader:
         self._host = host
         self._alive = alive
         self._outdated = outdated
-        self._tensor = TensorTable()
+        self._shared_buffers = shared
+        self._tensor = TensorTable(shared)
+        self._room = host.account.limit
         self._arrays: list[TensorArray] = []
 
-    def load(self, file: RecordFile) -> None:
-        documents = self._documents(file)
+    def load(self, file: SnapshotFile) -> None:
+        with file.path.open("rb") as start:
+            is_old = start.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
+        self._file = file
+        documents = self._documents(self._old_records(file) if is_old else self._records(file))
         header = next(documents)
         self.header = SnapshotHeader(length(header["serial"]), length(header["ended_epoch"]))
         for document in documents:
@@ -63,17 +77,50 @@ class SnapshotLoader:
                 self._shared(document)
             elif self._alive is None or document["session"] in self._alive:
                 self._of_session(document)
+        self._tensor, self._shared_buffers = TensorTable({}), {}
 
-    def _documents(self, file: RecordFile) -> Iterator[Document]:
+    def _old_records(self, file: SnapshotFile) -> Iterator[Document]:
+        with contextlib.closing(SqliteFile(file.path)) as old:
+            for record in old:
+                definitions, document = parse(record.text)
+                self._take_room(sum(record.blob_sizes))
+                self._tensor.read(definitions, record.read_blobs())
+                yield document
+
+    def _records(self, file: SnapshotFile) -> Iterator[Document]:
+        def buffer(token: int) -> Array:
+            if token not in self._shared_buffers:
+                self._take_room(file.places[token].size)
+                return file.places[token].read().blobs[0]
+            return self._shared_buffers[token]
+
+        for place in file.load():
+            self._take_room(place.size // 2)  # some of it is text
+            about, small = place.read()
+            definitions, document = parse(about["text"])
+            inline = list(reversed(small))
+            self._tensor.read(
+                definitions, [buffer(token) if token else inline.pop() for token in about["tokens"]], about["tokens"]
+            )
+            yield document
+
+    def _take_room(self, size: int) -> None:
+        """The buffers are all read before most of them are on the ledger."""
+        self._room -= size
+        if self._room < 0 and not (account := self._host.account).lenient:
+            raise account.refusal(account.available() - self._room)
+
+    def _chunk(self, token: Any) -> Chunk:
+        place = self._file.places[token]
+        self._host.account.require(place.size)
+        chunk = decode_chunk(*place.read())
+        chunk.token = token
+        return chunk
+
+    def _documents(self, records: Iterator[Document]) -> Iterator[Document]:
         """Each with all of its entries."""
-        account, whole = self._host.account, None
-        room = account.limit  # the buffers are all read before most of them are on the ledger
-        for record in file:
-            definitions, document = parse(record)
-            room -= sum(record.blob_sizes)
-            if room < 0:
-                raise account.refusal(account.available() - room)
-            self._tensor.read(record, definitions)
+        whole = None
+        for document in records:
             fields.require(type(document["entries"]) is list, "no entries")
             if whole is not None and document["kind"] == "more":
                 whole["entries"] += document["entries"]
@@ -89,7 +136,7 @@ class SnapshotLoader:
         containers, cls = self._host.tenant(name.tenant).containers, KINDS[name.kind]
         if not self._outdated(name, self.header.serial):
             fields.require(containers.find(cls, name.container, name.name) is None, "a name that another has too")
-            source = Source(containers, containers.account, name.container, name.name, self._tensor)
+            source = Source(containers, containers.account, name.container, name.name, self._tensor, self._chunk)
             containers.find_or_create(cls, name.container, name.name, lambda: cls.restore(document, source))
 
     def _of_session(self, document: Document) -> None:
@@ -100,7 +147,9 @@ class SnapshotLoader:
             self.sessions[session.id] = session, document["tenant"], maybe(fields.seconds)(document["renew_interval"])
             return
         session = self.sessions[document["session"]][0]
-        source = Source(session.state.containers, session.account, "", text(document.get("name", "")), self._tensor)
+        source = Source(
+            session.state.containers, session.account, "", text(document.get("name", "")), self._tensor, self._chunk
+        )
         if kind == "graph":
             session.runner.extend(self._graph(document))
         elif kind == "handles":

@@ -18,7 +18,7 @@ from tensorsession._protocol.tensors import header
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1.staging_map_pb2 import ITEM_FORM_DICT
 from tensorsession_server.dispatch.call import Call
-from tensorsession_server.memory.chunks import Chunk
+from tensorsession_server.memory.chunks import ColumnChunk
 from tensorsession_server.memory.ledger import TENSOR_OVERHEAD
 from tensorsession_server.memory.values import size_of
 from tensorsession_server.resources.staging_map.blocks import Block, Span
@@ -90,7 +90,7 @@ def entries_from(call: Call, given: m.MapItemStack, *, singly: bool) -> list[Ite
         column.copy() if type(tensor) is m.Reference or account.holds(column) else column
         for tensor, column in zip(tensors, columns, strict=True)
     ]
-    return [Block(Chunk(stack.layout, own), stack.keys if len(stack.keys) else None)]
+    return [Block(ColumnChunk(stack.layout, own), stack.keys if len(stack.keys) else None)]
 
 
 def item_for(call: Call, item: Item) -> m.MapItem:
@@ -105,6 +105,7 @@ def item_for(call: Call, item: Item) -> m.MapItem:
 
 
 def items_for(call: Call, parts: Sequence[Part], may_stack: bool) -> m.Items:
+    parts = _unmixed(parts)
     if may_stack and count_of(parts) > 1 and all(map(_is_small, parts)):  # large items travel uncopied
         stacks = list(_stacks(parts))
         if len({(each.layout.encoded, *[(c.dtype, c.shape[1:]) for c in each.columns]) for each in stacks}) == 1:
@@ -115,7 +116,16 @@ def items_for(call: Call, parts: Sequence[Part], may_stack: bool) -> m.Items:
 
 def batch_for(call: Call, parts: Sequence[Part], pad: m.Tensor | None) -> m.Items:
     assert not isinstance(pad, m.Reference)
-    return _reply_of(call, join(list(_stacks(parts)), pad, call.tenant.account.require))
+    return _reply_of(call, join(list(_stacks(_unmixed(parts))), pad, call.tenant.account.require))
+
+
+def _unmixed(parts: Sequence[Part]) -> list[Part]:
+    """Only rows that lie in columns stay together."""
+    return [
+        each
+        for part in parts
+        for each in (part.items() if isinstance(part, Span) and type(part.block.chunk) is not ColumnChunk else (part,))
+    ]
 
 
 def _is_small(part: Part) -> bool:

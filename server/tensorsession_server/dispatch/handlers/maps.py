@@ -6,7 +6,7 @@ import asyncio
 import secrets
 from array import array
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES
 from tensorsession._protocol.text import format_bytes
-from tensorsession.errors import InvalidArgument, ResourceExhausted
+from tensorsession.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_WHOLE
 from tensorsession_server import jobs
 from tensorsession_server.dispatch.call import Call
@@ -79,12 +79,14 @@ def _open_anew(call: Call, containers: Containers, ref: m.MapRef) -> StagingMap:
     name, container, settings = (
         ref.shared_name,
         ref.container,
-        (ref.capacity, ref.memory_limit, ref.ordered, ref.durable),
+        (ref.capacity, ref.memory_limit, ref.ordered, ref.durable, ref.spill),
     )
     if ref.durable:
         if not name or containers is not call.tenant.containers:
             raise InvalidArgument("a map that ends with its session cannot be durable; give it a shared_name")
         call.tenant.require_storage("a durable map")
+    elif ref.spill and not find_maps(containers, container, name) and not containers.shard:
+        _require_spill_directory(call)  # before the map is made
     if not name:
         if ref.partitioned:
             raise InvalidArgument("a private map is on its session's shard; give it a shared_name to partition it")
@@ -97,6 +99,8 @@ def _open_anew(call: Call, containers: Containers, ref: m.MapRef) -> StagingMap:
         require_whole_here(containers, container, name)
         staging = open_map(containers, container, name, ref.ordered)
     call.maps = (staging,)
+    if ref.spill and not (ref.durable or staging.durable or staging.spill):
+        _require_spill_directory(call)
     if (staging.state_settings(*settings) or not staging.was_opened) and call.tenant.storage is not None:
         call.tenant.storage.changed = True
     staging.was_opened = True
@@ -106,6 +110,14 @@ def _open_anew(call: Call, containers: Containers, ref: m.MapRef) -> StagingMap:
     if name and staging.journal is None:  # a failed write may undo a durable map's settings
         containers.remember(ref, staging)
     return staging
+
+
+def _require_spill_directory(call: Call) -> None:
+    spiller = call.tenant.account.root.spiller
+    if spiller is None or spiller.files is None:
+        raise FailedPrecondition(
+            "spill=True needs a server that was started with --spill-dir, or a map that is durable", "NO_SPILL_DIR"
+        )
 
 
 def _existing(call: Call, ref: m.MapRef) -> list[StagingMap]:
@@ -141,18 +153,30 @@ def reply_limit(call: Call, request: m.MapPop | m.MapPopMany) -> int:
     return min(request.max_reply_bytes or _DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES)
 
 
+def _items(call: Call, parts: Sequence[Part], request: object) -> m.Items:
+    if call.method.request is m.MapPop:
+        return m.Items([item_for(call, parts[0].item())])
+    if isinstance(request, m.MapPopMany) and request.as_stack:
+        return batch_for(call, parts, request.pad)
+    return items_for(call, parts, isinstance(request, m.MapPopMany) and request.accept_stack)
+
+
+def popped_response(call: Call, parts: Sequence[Part]) -> m.Popped | m.Items:
+    """For the retry of a pop that ran before a restart."""
+    items = _items(call, parts, call.request)
+    return m.Popped(items.items[0]) if call.method.request is m.MapPop else items
+
+
+def _commit(call: Call, staging: StagingMap, parts: list[Part]) -> None:
+    if staging.journal is not None:
+        call.popped = parts if all(staging.store.still_claimed(part) is part for part in parts) else ()
+    staging.commit(parts)
+
+
 def _hand_over(call: Call, staging: StagingMap, parts: list[Part], request: m.MapPop | m.MapPopMany) -> m.Items:
     """Claimed items as a response has them. They are given back if the caller could not receive them."""
     try:
-        if type(request) is m.MapPop:
-            handed = m.Items([item_for(call, parts[0].item())])
-        else:
-            assert isinstance(request, m.MapPopMany)
-            handed = (
-                batch_for(call, parts, request.pad)
-                if request.as_stack
-                else items_for(call, parts, request.accept_stack)
-            )
+        handed = _items(call, parts, request)
         if (limit := reply_limit(call, request)) and (size := protobuf_bytes(handed)) > limit:
             raise ResourceExhausted(
                 f"the reply would be {format_bytes(size)}, over the caller's limit of {format_bytes(limit)}, so "
@@ -258,7 +282,7 @@ async def pop(call: Call, request: m.MapPop) -> m.Popped:
     else:
         parts = [await staging.claim_key(request.key, call.timeout)]
     response = _hand_over(call, staging, parts, request)
-    staging.commit(parts)
+    _commit(call, staging, parts)
     return m.Popped(response.items[0])
 
 
@@ -267,7 +291,7 @@ async def pop_many(call: Call, request: m.MapPopMany) -> m.Items:
     staging = open_ref(call, request.map)
     parts = await _claim_many(call, staging, request)
     response = _hand_over(call, staging, parts, request)
-    staging.commit(parts)
+    _commit(call, staging, parts)
     return response
 
 

@@ -6,19 +6,20 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.stacks import Stack
-from tensorsession_server.memory.chunks import Chunk, Rows
+from tensorsession_server.memory.chunks import Chunk, ColumnChunk, Rows
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.resources.staging_map.items import Item
 
 READY, CLAIMED, GONE = range(3)
 _BLOCK_OVERHEAD = 1500
-# A key, a rank, a version and a state. A key that is out of order has an entry in a dict besides.
-_ROW_OVERHEAD, _SCATTERED_OVERHEAD = 25, 72
+# A key and a state. A key that is out of order has an entry in a dict besides.
+_ROW_OVERHEAD, _SCATTERED_OVERHEAD = 9, 80
 
 
 class Block:
@@ -30,10 +31,10 @@ class Block:
         "keys",
         "live",
         "marks",
-        "nbytes",
         "overhead",
         "queued",
         "ranks",
+        "saved",
         "sorter",
         "states",
         "versions",
@@ -42,7 +43,7 @@ class Block:
     def __init__(self, chunk: Chunk, keys: Array | None) -> None:
         self.chunk = chunk
         self.count = self.live = chunk.count
-        self.nbytes = chunk.nbytes  # of the live rows
+        self.saved: Any = None  # for the journal
         self.keys: Array = keys  # type: ignore[assignment]  # None only until the map admits it
         self.ranks = self.versions = self.keys
         # What sorts the keys, unless they rise.
@@ -50,14 +51,30 @@ class Block:
         self.states = bytearray(self.count)
         self.marks = np.frombuffer(self.states, np.uint8)
         self.queued: int | None = None  # the rank at which the map's order has it
-        self.overhead = _BLOCK_OVERHEAD + self.count * (_ROW_OVERHEAD + _SCATTERED_OVERHEAD * (self.sorter is not None))
+        self.overhead = (
+            _BLOCK_OVERHEAD
+            + chunk.overhead
+            + self.count * (_ROW_OVERHEAD + _SCATTERED_OVERHEAD * (self.sorter is not None))
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """Of the rows that have not gone."""
+        return self.chunk.live_bytes
+
+    def label(self, ranks: Array, versions: Array) -> None:
+        """A batch's ranks are often its keys, and it has one version. Then they take no memory."""
+        self.ranks, self.versions = ranks, versions
+        size = ranks.nbytes * (ranks is not self.keys) + versions.nbytes * any(versions.strides)
+        self.overhead += size
+        if size and self.chunk.account is not None:
+            self.chunk.account.charge(size, force=True)
 
     def hold(self, account: Account, *, force: bool = False) -> None:
-        account.hold_all(self.chunk.columns, self.overhead, force=force)
+        self.chunk.hold(account, self.overhead, force=force)
 
     def release(self, account: Account) -> None:
-        account.discount(self.nbytes - self.chunk.nbytes)
-        account.release_all(self.chunk.columns, self.overhead)
+        self.chunk.release(self.overhead)
 
     def row_of(self, key: int) -> int | None:
         place = int(self.keys.searchsorted(key, sorter=self.sorter))
@@ -126,7 +143,9 @@ class Span:
         return map(self._item, self.numbers.tolist())
 
     def stack(self) -> Stack:
-        return Stack(self.block.chunk.layout, self.keys, self.block.chunk.read(self.rows))
+        chunk = self.block.chunk
+        assert isinstance(chunk, ColumnChunk)
+        return Stack(chunk.layout, self.keys, chunk.read(self.rows))
 
     def split(self, count: int) -> tuple[Span, Span]:
         numbers = self.numbers
@@ -143,7 +162,12 @@ class Span:
 
     def _item(self, row: int) -> Item:
         block = self.block
-        item = Item.of(int(block.keys[row]), block.chunk.layout, dict(enumerate(block.chunk.row(row))))
+        key, (layout, row_type, content) = int(block.keys[row]), block.chunk.row(row)
+        item = (
+            Item(key, layout, len(content), row_type, content)
+            if row_type
+            else Item.of(key, layout, dict(enumerate(content)))
+        )
         item.rank, item.version = int(block.ranks[row]), int(block.versions[row])
         return item
 

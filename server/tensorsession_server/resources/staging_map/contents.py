@@ -10,8 +10,9 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession_server.memory import tuning
+from tensorsession_server.memory.chunks import Shelf
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.resources.staging_map.blocks import Block
+from tensorsession_server.resources.staging_map.blocks import READY, Block
 from tensorsession_server.resources.staging_map.items import ITEM_OVERHEAD, Item
 from tensorsession_server.resources.staging_map.store import Part, Store
 
@@ -46,6 +47,7 @@ class MapContents:
         self.memory_limit: int | None = None
         self.ordered: bool | None = None
         self.durable: bool | None = None
+        self.spill: bool | None = None
         self.closed = False
         self.total_put = 0
         self.total_popped = 0
@@ -59,17 +61,52 @@ class MapContents:
     def nbytes(self) -> int:
         return self.store.nbytes + self.incomplete_bytes
 
-    def all_keys(self) -> list[int]:
-        return [*self.store.all_keys(), *(key for key in self.incomplete if self.store.find(key) is None)]
+    def entries(self) -> list[Item | Block]:
+        return [*self.store.blocks, *self.store.singles.values(), *self.incomplete.values()]
+
+    def has(self, entry: Item | Block) -> bool:
+        if isinstance(entry, Block):
+            return entry in self.store.blocks
+        return (self.store.singles if entry.complete else self.incomplete).get(entry.key) is entry
+
+    def has_place_for(self, entry: Item | Block) -> bool:
+        if isinstance(entry, Item):
+            taken = self.store.find(entry.key) or self.store.has_rank(entry.rank)
+            return not taken if entry.complete else entry.key not in self.incomplete
+        live = entry.rows_in(READY)
+        return bool(len(live)) and not self.store.has_rank(int(entry.ranks[live[0]]))
+
+    def discard(self, entry: Item | Block) -> bool:
+        """If it is there. True if some of it was claimed."""
+        if not self.has(entry):
+            return False
+        if isinstance(entry, Block) or entry.complete:
+            return self.store.discard(entry)
+        self._drop_parts(entry.key)
+        return False
+
+    def apply_spill(self) -> None:
+        if self.spill and self.store.shelf is None and (spiller := self.account.root.spiller) is not None:
+            shelf = Shelf(spiller)
+            shelf.logged = bool(self.durable)
+            self.store.start_spilling(shelf)
+        elif self.store.shelf is not None:
+            self.store.shelf.logged = bool(self.durable)
 
     def drop_key(self, key: int) -> Part | None:
         """Drops all that the key has, taken or not. Returns the complete item, if there was one."""
         if (found := self.store.find(key)) is not None:
             self.store.remove(found if found.claimed else self.store.claim(found))
-        if (parts := self.incomplete.pop(key, None)) is not None:
-            self.incomplete_bytes -= parts.nbytes
-            parts.release(self.account)
+        if key in self.incomplete:
+            self._drop_parts(key)
         return found
+
+    def _drop_parts(self, key: int) -> None:
+        parts = self.incomplete.pop(key)
+        self.incomplete_bytes -= parts.nbytes
+        parts.release(self.account)
+        if self.store.on_change is not None:
+            self.store.on_change(parts)
 
     def note_key(self, key: int) -> None:
         if self.next_key <= key < CHOSEN_KEYS_END:
@@ -92,12 +129,16 @@ class MapContents:
     def _add_part(self, part: Item) -> None:
         item = self.incomplete.setdefault(part.key, part)
         self.incomplete_bytes += part.nbytes
+        item.complete = False
+        if self.store.on_change is not None:
+            self.store.on_change(item)
         if item is not part:
             item.layout, item.fields = item.joined(part)
             item.nbytes += part.nbytes
             item.overhead += part.overhead - ITEM_OVERHEAD
             if item.whole:
                 self.incomplete_bytes -= item.nbytes
+                item.complete = True
                 self._add_unless_there(self.incomplete.pop(item.key))
 
     def _add_unless_there(self, item: Item) -> None:
@@ -113,13 +154,14 @@ class MapContents:
         self.store.add(item)
 
     def _add_block(self, block: Block) -> None:
-        count = block.count
+        count, chosen = block.count, block.keys is None
         if block.keys is None and self.next_key < CHOSEN_KEYS_END // 2:
             block.keys = self._next_keys(count)
         elif block.keys is None:
             block.keys = np.array([self._choose_key() for _ in range(count)], np.int64)
-        block.ranks = block.keys if self.ordered else np.arange(self.total_put, self.total_put + count, dtype=np.int64)
-        block.versions = np.int64(self.last_version).repeat(count)
+        in_step = self.ordered or (chosen and block.keys[0] == self.total_put == block.keys[-1] - count + 1)
+        ranks = block.keys if in_step else np.arange(self.total_put, self.total_put + count, dtype=np.int64)
+        block.label(ranks, np.ndarray(count, np.int64, np.int64(self.last_version), strides=(0,)))
         self.total_put += count
         self.store.add_block(block)
 
@@ -129,5 +171,5 @@ class MapContents:
         removed.nbytes += self.incomplete_bytes
         for key, parts in self.incomplete.items():  # under keys that no item has, as they are only to be freed
             self.store.singles[key + 2**64] = parts
-        self.store, self.incomplete, self.incomplete_bytes = Store(self.account, ordered=bool(self.ordered)), {}, 0
+        self.store, self.incomplete, self.incomplete_bytes = Store(self.account, self.store), {}, 0
         return removed

@@ -2,26 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.layouts import Layout, layout_of
+from tensorsession._protocol.rows import ROW_TYPES, RowType
 from tensorsession.v1 import staging_map_pb2 as pb
+from tensorsession_server.memory.chunks import Chunk
 from tensorsession_server.resources import fields
 from tensorsession_server.resources.fields import count, flag, integer, maybe, text
+from tensorsession_server.resources.staging_map.blocks import GONE, Block
 from tensorsession_server.resources.staging_map.contents import MapContents
-from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.items import NO_ROW, Item
 from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.staging_map.versions import CLOCK
 
-# Format 1 had no versions, so its rows are one shorter. A journal can have rows of both formats.
-_FORMAT_1_VERSION = 1
+_FORMAT_1_VERSION = 1  # it had none
 _version = fields.between(0, 2**62)
-_map_image = fields.row(
-    fields.seconds, maybe(count), maybe(count), maybe(flag), maybe(flag), flag, count, count, fields.length, _version
-)
+_SETTINGS = maybe(count), maybe(count), maybe(flag), maybe(flag)
+_map_image = fields.row(fields.seconds, *_SETTINGS, flag, count, count, fields.length, _version, maybe(flag))
 _layout = fields.row(fields.between(pb.ITEM_FORM_ARRAY, pb.ITEM_FORM_DICT + 1), fields.many(text), text)
+
+
+class MapJournal(Protocol):
+    """What a durable map tells."""
+
+    def before_change(self) -> None: ...
+
+    def on_change(self, entry: Item | Block) -> None:
+        """It has come, or gone, or lost a part."""
+
+    def require_room(self, size: int) -> None:
+        """Refuses a put that the disk has no room for."""
+
+    def before_commit(self, parts: Sequence[Part]) -> None:
+        """These claimed items are about to go. It may refuse."""
+
+    def before_serving(self) -> None:
+        """Waiters may be served now."""
+
+    def before_all_change(self) -> None:
+        """Every item is about to go, or to get a new rank."""
+
+    def before_destroy(self) -> None: ...
+
+    async def committed(self) -> None:
+        """Waits until every change so far is on disk. If it raises, they have been undone."""
 
 
 class MapImage(NamedTuple):
@@ -37,6 +68,27 @@ class MapImage(NamedTuple):
     total_popped: int
     next_key: int
     last_version: int
+    spill: bool | None
+
+    @classmethod
+    def read(cls, row: Any) -> MapImage:
+        """Earlier formats have shorter rows."""
+        return cls(*_map_image([*row, *(_FORMAT_1_VERSION, None)[len(row) - 9 :]]))
+
+    def apply(self, contents: MapContents) -> None:
+        for name, value in self._asdict().items():
+            setattr(contents, name, value)
+        contents.store.ordered = bool(self.ordered)
+        contents.apply_spill()
+        CLOCK.pass_by(self.last_version)
+
+
+_map_values = attrgetter(*MapImage._fields)
+_item_values = attrgetter("key", "rank", "complete", "layout", "fields", "version", "row_type", "row")
+
+
+def image_of(contents: MapContents) -> MapImage:
+    return MapImage._make(_map_values(contents))
 
 
 class ItemImage(NamedTuple):
@@ -46,85 +98,126 @@ class ItemImage(NamedTuple):
     rank: int
     complete: bool
     layout: Layout
-    fields: dict[int, Array]  # an item replaces its dict, and never changes it
+    fields: dict[int, Array] | None
     version: int
+    row_type: RowType | None = None
+    row: bytearray = NO_ROW
 
+    @classmethod
+    def of(cls, item: Item) -> ItemImage:
+        return cls._make(_item_values(item))
 
-def image_of(contents: MapContents) -> MapImage:
-    return MapImage(*[getattr(contents, name) for name in MapImage._fields])
+    @classmethod
+    def read(cls, row: Any, tensor: Callable[[Any], Array]) -> ItemImage:
+        whole: list[Any] = [*row, *(_FORMAT_1_VERSION, None, 0)[len(row) - 5 :]]
+        key, rank, complete, described, numbers, version, packing, packed = whole
+        layout = layout_of(*_layout([*described, ""][:3]))  # before format 3 it had no structure
+        if packing is not None:
+            return cls.packed(key, rank, layout, version, tensor(packing).tobytes(), tensor(packed).tobytes())
+        tensors = {int(position): tensor(number) for position, number in dict(numbers).items()}
+        fields.require(tensors and all(0 <= position < len(layout.names) for position in tensors), "a stray field")
+        return cls(integer(key), integer(rank), flag(complete), layout, tensors, _version(version))
 
+    @classmethod
+    def packed(cls, key: Any, rank: Any, layout: Layout, version: Any, packing: bytes, row: bytes) -> ItemImage:
+        row_type = ROW_TYPES[packing]
+        fields.require((row_type.nbytes, row_type.count) == (len(row), len(layout.names)), "a row that does not fit")
+        return cls(integer(key), integer(rank), True, layout, None, _version(version), row_type, bytearray(row))
 
-def images_at(contents: MapContents, key: int) -> list[ItemImage]:
-    """Of the item with this key, and of the parts that a graph has put under it since."""
-    found, part = contents.store.find(key), contents.incomplete.get(key)
-    item = found and found.item()
-    return [
-        ItemImage(key, each.rank, each is item, each.layout, each.tensors(), each.version)
-        for each in (item, part)
-        if each
-    ]
-
-
-def restore(
-    contents: MapContents, image: MapImage, stale_keys: Iterable[int], images: Iterable[ItemImage], *, force: bool
-) -> None:
-    """Goes back to an earlier state, without telling the journal. Waiters stay as they are until the map settles."""
-    for name, value in image._asdict().items():
-        setattr(contents, name, value)
-    contents.store.ordered = bool(image.ordered)
-    CLOCK.pass_by(image.last_version)
-    for key in stale_keys:
-        contents.drop_key(key)
-    for key, rank, complete, layout, tensors, version in images:
-        item = Item.of(key, layout, tensors)
-        item.hold(contents.account, force=force)
-        item.rank, item.version = rank, version
-        if complete:
-            contents.store.add(item)
+    def entry(self) -> Item:
+        if self.fields is None:
+            item = Item(self.key, self.layout, len(self.row), self.row_type, self.row)
         else:
-            contents.incomplete[key] = item
-            contents.incomplete_bytes += item.nbytes
+            item = Item.of(self.key, self.layout, self.fields)
+        item.rank, item.version, item.complete = self.rank, self.version, self.complete
+        return item
 
 
-class MapJournal(Protocol):
-    """What a durable map tells."""
+@dataclass(slots=True)
+class BlockImage:
+    chunk: Chunk
+    keys: Array
+    ranks: Array
+    versions: Array
+    states: bytes  # empty if no row has gone
 
-    def before_change(self, keys: Iterable[int]) -> None:
-        """The map is about to change, and so may the items with these keys."""
+    @classmethod
+    def of(cls, block: Block) -> BlockImage:
+        states = bytes(block.states) if block.live < block.count else b""
+        return cls(block.chunk, block.keys, block.ranks, block.versions, states)
 
-    def after_put(self, keys: Iterable[int]) -> None:
-        """Those of these keys that the map has just chosen were not there before."""
+    @classmethod
+    def read(cls, chunk: Chunk, labels: Any, gaps: Any, content: Callable[[Any], Any]) -> BlockImage:
+        """`content` gives the bytes that the document has in a place."""
+        keys, ranks, versions = (_expanded(each, chunk.count, content) for each in labels)
+        fields.require((ranks[1:] > ranks[:-1]).all() or ranks.tobytes() == keys.tobytes(), "rows out of order")
+        fields.require(versions.min() >= 0, "a version that is none")
+        return cls(
+            chunk, keys, keys if labels[0] == labels[1] else ranks, versions, read_gaps(content(gaps), chunk.count)
+        )
 
-    def before_commit(self, parts: Sequence[Part]) -> None:
-        """These claimed items are about to go. It may refuse."""
+    def labels(self) -> list[Any]:
+        return [_progression(each) for each in (self.keys, self.ranks, self.versions)]
 
-    def before_serving(self) -> None:
-        """Waiters may be served now."""
+    def gaps(self) -> bytes:
+        """Where runs of rows that have gone begin and end."""
+        edges = np.diff(np.frombuffer(self.states, np.uint8) == GONE, prepend=False, append=False)
+        return np.flatnonzero(edges).astype(np.uint32).tobytes()
 
-    def before_destroy(self) -> None: ...
-
-    async def committed(self) -> None:
-        """Waits until every change so far is on disk. If it raises, they have been undone."""
-
-
-def _with_version(row: Any, names: tuple[str, ...]) -> Any:
-    return row if len(row) == len(names) else [*row, _FORMAT_1_VERSION]
-
-
-def read_map_image(value: Any) -> MapImage:
-    return MapImage(*_map_image(_with_version(value, MapImage._fields)))
-
-
-def read_item(value: Any, tensor: Callable[[Any], Array]) -> ItemImage:
-    key, rank, complete, described, numbers, version = _with_version(value, ItemImage._fields)
-    layout = layout_of(*_layout([*described, ""][:3]))  # before format 3 it had no structure
-    tensors = {int(position): tensor(number) for position, number in dict(numbers).items()}
-    fields.require(tensors and all(0 <= position < len(layout.names) for position in tensors), "a stray field")
-    return ItemImage(integer(key), integer(rank), flag(complete), layout, tensors, _version(version))
+    def entry(self) -> Block:
+        block = Block(self.chunk.twin(), self.keys)
+        block.label(self.ranks, self.versions)
+        if self.states:
+            gone = np.flatnonzero(np.frombuffer(self.states, np.uint8) == GONE)
+            block.marks[gone], block.live = GONE, block.count - len(gone)
+            block.chunk.live_bytes -= block.chunk.size_of(gone, len(gone))
+        return block
 
 
-def fill(contents: MapContents, image: MapImage, items: list[ItemImage]) -> None:
-    ranks = [item.rank for item in items if item.complete]
-    distinct = len({(item.key, item.complete) for item in items}) == len(items) and len(set(ranks)) == len(ranks)
-    fields.require(distinct, "two items in one place")
-    restore(contents, image, (), items, force=False)
+def read_gaps(gaps: Any, count: int) -> bytes:
+    edges = np.frombuffer(gaps, np.uint32)
+    if not len(edges):
+        return b""
+    runs: Array = np.diff(edges.astype(np.int64), prepend=0, append=count)
+    fields.require(runs.min() >= 0, "rows that its chunk lacks")
+    return np.resize(np.array([0, GONE], np.uint8), len(runs)).repeat(runs).tobytes()
+
+
+def _progression(numbers: Array) -> Any:
+    """Its first and its step, if that is 0 or 1, and else its bytes."""
+    first, last = int(numbers[0]), int(numbers[-1])
+    step = int(first != last)
+    regular = last - first == step * (len(numbers) - 1) and (numbers[1:] - numbers[:-1] == step).all()
+    return [first, step] if regular else numbers.tobytes()
+
+
+def _expanded(value: Any, count: int, content: Callable[[Any], Any]) -> Array:
+    if type(value) is list:
+        first, step = fields.row(integer, fields.between(0, 2))(value)
+        return np.arange(count, dtype=np.int64) + first if step else np.broadcast_to(np.int64(first), count)
+    numbers = np.frombuffer(content(value), np.int64)
+    fields.require(len(numbers) == count, "too few or too many keys")
+    return numbers
+
+
+def images_of(contents: MapContents) -> list[Any]:
+    singles = *contents.store.singles.values(), *contents.incomplete.values()
+    return [*map(BlockImage.of, contents.store.blocks), *map(_item_values, singles)]
+
+
+def put_in(contents: MapContents, entry: Item | Block, *, force: bool = False) -> None:
+    """One that was stored. Waiters stay as they are until the map settles."""
+    if contents.ordered:
+        if isinstance(entry, Block):
+            entry.ranks = entry.keys
+        else:
+            entry.rank = entry.key
+    fields.require(contents.has_place_for(entry), "two items in one place")
+    entry.hold(contents.account, force=force)
+    if isinstance(entry, Block):
+        contents.store.add_block(entry)
+    elif entry.complete:
+        contents.store.add(entry)
+    else:
+        contents.incomplete[entry.key] = entry
+        contents.incomplete_bytes += entry.nbytes

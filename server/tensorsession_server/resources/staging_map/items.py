@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -12,6 +12,7 @@ from tensorsession._protocol.layouts import Hint, Layout, described_layout, merg
 from tensorsession._protocol.rows import RowType
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
+from tensorsession_server.memory.chunks import Row
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import size_of
 
@@ -20,7 +21,7 @@ ITEM_OVERHEAD = 400
 NO_ROW = bytearray()
 
 
-class Item(Struct, gc=False, eq=False):
+class Item(Struct, eq=False):
     """Its tensors are packed in `row`, or else are in `fields`, by position. That lacks any yet to come, or popped."""
 
     count: ClassVar[int] = 1
@@ -35,6 +36,8 @@ class Item(Struct, gc=False, eq=False):
     rank: int = 0  # its place in the map's order
     version: int = 0  # given when it becomes complete
     claimed: bool = False
+    complete: bool = True  # False while it waits for its other parts
+    saved: Any = None  # for the journal
 
     @classmethod
     def of(cls, key: int | None, layout: Layout, fields: dict[int, Array]) -> Item:
@@ -52,6 +55,9 @@ class Item(Struct, gc=False, eq=False):
             return dict(enumerate(self.row_type.tensors(self.row)))
         assert self.fields is not None
         return self.fields
+
+    def as_row(self) -> Row:
+        return self.layout, self.row_type, self.row if self.fields is None else list(self.fields.values())
 
     def hold(self, account: Account, *, force: bool = False) -> None:
         if self.fields is None:

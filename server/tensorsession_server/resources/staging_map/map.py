@@ -7,10 +7,11 @@ does both with no wait between, so a consumer that is cancelled at any moment lo
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import time
 from collections import deque
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tensorsession._protocol.text import format_bytes, quote
@@ -24,15 +25,23 @@ from tensorsession.errors import (
     ResourceExhausted,
 )
 from tensorsession_server import jobs
+from tensorsession_server.memory.chunks import Spiller
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import size_of
 from tensorsession_server.resources import fields
 from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers
 from tensorsession_server.resources.registry import Document, Resource, Source, Usage, Wait
-from tensorsession_server.resources.staging_map import images
-from tensorsession_server.resources.staging_map.blocks import Block
+from tensorsession_server.resources.staging_map.blocks import Block, Span
 from tensorsession_server.resources.staging_map.contents import CHOSEN_KEYS_END, MapContents, Removed
-from tensorsession_server.resources.staging_map.images import MapJournal
+from tensorsession_server.resources.staging_map.images import (
+    BlockImage,
+    ItemImage,
+    MapImage,
+    MapJournal,
+    image_of,
+    images_of,
+    put_in,
+)
 from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.puts import (
     Put,
@@ -83,15 +92,21 @@ class StagingMap(MapContents, Resource, kind="map"):
         return staging
 
     def fill(self, document: Document, source: Source) -> None:
-        image = images.read_map_image(document["map"])
+        image = MapImage.read(document["map"])
         fields.require(not image.durable, "a durable map outside the journal")
-        images.fill(self, image, [images.read_item(entry, source.tensor) for entry in document["entries"]])
+        image.apply(self)
+        for entry in document["entries"]:
+            if type(entry) is dict:
+                stored = BlockImage.read(source.chunk(entry["chunk"]), entry["labels"], entry["gaps"], source.tensor)
+                put_in(self, stored.entry())
+            else:
+                put_in(self, ItemImage.read(entry, source.tensor).entry())
 
     def capture(self) -> Document | None:
-        if self.journal is not None:
-            return None
-        entries = [image for key in self.all_keys() for image in images.images_at(self, key)]
-        return {"map": images.image_of(self), "entries": entries}
+        return None if self.journal is not None else {"map": image_of(self), "entries": images_of(self)}
+
+    def keep_in(self, journal: MapJournal, may_copy: Callable[[int], bool]) -> None:
+        self.journal, self.store.on_change, self.store.may_copy = journal, journal.on_change, may_copy
 
     def usage(self) -> Usage:
         return Usage(self.store.size + self.store.taken, self.nbytes)
@@ -112,10 +127,21 @@ class StagingMap(MapContents, Resource, kind="map"):
         return len(self._producers) + len(self._part_producers), consumers
 
     def state_settings(
-        self, capacity: int | None, memory_limit: int | None, ordered: bool | None, durable: bool | None = None
+        self,
+        capacity: int | None,
+        memory_limit: int | None,
+        ordered: bool | None,
+        durable: bool | None = None,
+        spill: bool | None = None,
     ) -> bool:
         """Fixes the settings that were unset, and returns whether there were any. None states nothing."""
-        stated = {"capacity": capacity, "memory_limit": memory_limit, "ordered": ordered, "durable": durable}
+        stated = {
+            "capacity": capacity,
+            "memory_limit": memory_limit,
+            "ordered": ordered,
+            "durable": durable,
+            "spill": spill,
+        }
         new = {name: value for name, value in stated.items() if value is not None and value != getattr(self, name)}
         if not new:
             return False
@@ -127,11 +153,12 @@ class StagingMap(MapContents, Resource, kind="map"):
                     "MAP_SETTINGS_DIFFER",
                 )
         if self.journal is not None:
-            self.journal.before_change(self.all_keys() if new.get("ordered") else ())
+            (self.journal.before_all_change if new.get("ordered") else self.journal.before_change)()
         for name, value in new.items():
             setattr(self, name, value)
         if new.get("ordered"):
             self.store.order_by_key()
+        self.apply_spill()
         self._settle()
         return True
 
@@ -139,11 +166,18 @@ class StagingMap(MapContents, Resource, kind="map"):
         """Admits all of the items or none, and gives a key to each that has none. What it returns is to be awaited."""
         queue = self._part_producers if put.in_parts else self._producers
         check(self, put)
+        if self.journal is not None:
+            self.journal.require_room(put.stored_bytes)
         self._hold(put.entries)
         if (not queue or self._may_pass(put)) and has_room(self, put):
             self._admit(put)
             self._settle()
-            return None
+            shelf = self.store.shelf
+            return (
+                _catch_up(shelf.spiller)
+                if shelf and not shelf.logged and shelf.spiller.is_behind(self.account)
+                else None
+            )
         return self._wait_for_room(queue, put, timeout)
 
     def put_back(self, items: Sequence[Item]) -> None:
@@ -152,7 +186,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         check_keys(self, Put(items, len(items), 0, keys))
         self._hold(items)
         if self.journal is not None:
-            self.journal.before_change(keys)
+            self.journal.before_change()
         self.last_version = CLOCK.next()
         self.total_popped = max(0, self.total_popped - len(items))
         for rank, item in enumerate(items, self.store.first_rank() - len(items)):
@@ -168,7 +202,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         found = self.store.find_ready(key)
         if found is None or found.version <= newer_than:
             found = await self._wait_for_key(key, KeyWant(False, newer_than), timeout)
-        return found.item()
+        return (found if self.store.shelf is None else (await self._loaded([found], claimed=False))[0]).item()
 
     async def peek_many(self, keys: Sequence[int], timeout: float | None) -> list[Part]:
         """Returns in a moment at which all of them are there."""
@@ -182,16 +216,17 @@ class StagingMap(MapContents, Resource, kind="map"):
                     waited, left = True, timeout and max(0.0, started + timeout - time.monotonic())
                     await self._wait_for_key(key, KeyWant(False), left, timeout)
             if not waited:
-                return found
+                return await self._loaded(found, claimed=False)
 
     async def claim_key(self, key: int, timeout: float | None) -> Part:
         found = self.store.find_ready(key)
-        return self.store.claim(found) if found else await self._wait_for_key(key, KeyWant(True), timeout)
+        found = self.store.claim(found) if found else await self._wait_for_key(key, KeyWant(True), timeout)
+        return found if self.store.shelf is None else (await self._loaded([found]))[0]
 
     async def claim(self, least: int, most: int, timeout: float | None, linger: float | None = None) -> list[Part]:
         """The first `most` items in the map's order, once there are `least`, and it has lingered for more."""
         if not self._consumers and self.store.size >= (most if linger else least):
-            return self.store.claim_first(most)
+            return await self._claim_now(most)
         if least > 1:
             check_count(self, least)
         want = Batch(least, most, 0 if timeout == 0 else linger or 0)
@@ -201,10 +236,11 @@ class StagingMap(MapContents, Resource, kind="map"):
         if want.linger and timeout:  # set before the timeout's own timer, and so due before it
             want.timers.append(asyncio.get_running_loop().call_later(timeout, self._stop_lingering, want))
         try:
-            return await waiter.outcome(timeout, lambda: self._timed_out(timeout, _lack(least)), self.give_back)
+            parts = await waiter.outcome(timeout, lambda: self._timed_out(timeout, _lack(least)), self.give_back)
         finally:
             for timer in want.timers:
                 timer.cancel()
+        return parts if self.store.shelf is None else await self._loaded(parts)
 
     def commit(self, parts: Sequence[Part], count: int | None = None) -> None:
         """With a `count`, it gives back the items after the first so many."""
@@ -230,7 +266,7 @@ class StagingMap(MapContents, Resource, kind="map"):
             self.commit([item])
         elif self.store.still_claimed(item):
             if self.journal is not None:
-                self.journal.before_change([item.key])
+                self.journal.on_change(item)
             removed = [tensors[position] for position in positions]
             item.fields = {position: tensor for position, tensor in tensors.items() if position not in positions}
             size = sum(map(size_of, removed))
@@ -248,7 +284,7 @@ class StagingMap(MapContents, Resource, kind="map"):
 
     def close(self) -> None:
         if self.journal is not None:
-            self.journal.before_change(())
+            self.journal.before_change()
         self.closed = True
         for waiter in self._producers.waiters() + self._part_producers.waiters():
             waiter.fail(closed_to_puts(self))
@@ -257,7 +293,7 @@ class StagingMap(MapContents, Resource, kind="map"):
     def clear(self) -> Removed:
         """Removes every item and reopens the map. The caller frees them."""
         if self.journal is not None:
-            self.journal.before_change(self.all_keys())
+            self.journal.before_all_change()
         removed = self._remove_all()
         self.closed = False
         self._settle()
@@ -337,6 +373,8 @@ class StagingMap(MapContents, Resource, kind="map"):
             if not has_room(self, waiter.want):
                 return False
             check(self, waiter.want)
+            if self.journal is not None:
+                self.journal.require_room(waiter.want.stored_bytes)
         except Error as error:
             waiter.fail(error)
         else:
@@ -386,6 +424,21 @@ class StagingMap(MapContents, Resource, kind="map"):
     def _timed_out(self, timeout: float | None, what: str) -> Error:
         return DeadlineExceeded(f"{self.label} {what} within the timeout of {timeout:.3g} s")
 
+    async def _claim_now(self, most: int) -> list[Part]:
+        parts = self.store.claim_first(most)
+        return parts if self.store.shelf is None else await self._loaded(parts)
+
+    async def _loaded(self, parts: list[Part], *, claimed: bool = True) -> list[Part]:
+        """Brings back those that have spilled."""
+        chunks = list(dict.fromkeys(part.block.chunk for part in parts if isinstance(part, Span)))
+        if self.store.shelf is not None and any(chunk.arrays is None for chunk in chunks):
+            try:
+                await self.store.shelf.spiller.load(chunks)
+            except BaseException:
+                self.give_back(parts if claimed else ())
+                raise
+        return parts
+
     def _hold(self, entries: Sequence[Item | Block]) -> None:
         for position, entry in enumerate(entries):
             if type(entry) is Item and (entry.layout is not self._last_layout or entry.row_type is not self._last_type):
@@ -414,7 +467,7 @@ class StagingMap(MapContents, Resource, kind="map"):
 
     def _admit(self, put: Put) -> None:
         if self.journal is not None:
-            self.journal.before_change(put.keys)
+            self.journal.before_change()
         self.last_version = CLOCK.next()
         if put.keys:
             self.note_key(max(filter(CHOSEN_KEYS_END.__gt__, put.keys), default=-1))
@@ -429,8 +482,6 @@ class StagingMap(MapContents, Resource, kind="map"):
                 if entry.key is None:
                     entry.key = self._choose_key()
                 self._add(entry, self.drop_key(entry.key) if put.replace else None)
-        if self.journal is not None:
-            self.journal.after_put(keys_of(put.entries))
         self._announce(put.entries)
 
     def _announce(self, entries: Sequence[Part | Block]) -> None:
@@ -440,6 +491,12 @@ class StagingMap(MapContents, Resource, kind="map"):
 
     def _announce_keys(self, entries: Sequence[Part | Block]) -> None:
         self._keys_to_serve.extend(filter(self._key_consumers.__contains__, keys_of(entries)))
+
+
+async def _catch_up(spiller: Spiller) -> None:
+    """Slows a producer to the disk's speed. Its items are in, so it is too late to cancel."""
+    with contextlib.suppress(asyncio.CancelledError):
+        await spiller.catch_up()
 
 
 def _lack(least: int) -> str:

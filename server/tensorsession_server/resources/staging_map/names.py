@@ -16,7 +16,9 @@ from tensorsession._protocol.messages import MapField, MapStats
 from tensorsession._protocol.placement import NO_PARTITION, PARTITIONED, shard_of_map
 from tensorsession._protocol.stacks import MAX_LISTED_FIELDS, merged_fields
 from tensorsession.errors import FailedPrecondition
+from tensorsession_server.memory.chunks import ColumnChunk
 from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
+from tensorsession_server.resources.staging_map.blocks import READY, Span
 from tensorsession_server.resources.staging_map.map import StagingMap, label_of
 from tensorsession_server.resources.staging_map.partition import Partition
 from tensorsession_server.resources.staging_map.store import Store
@@ -24,8 +26,8 @@ from tensorsession_server.resources.staging_map.store import Store
 _SAMPLE = 32
 _LONGEST_FIELD_NAME = 200
 M = TypeVar("M", bound=StagingMap)
-# Capacity, memory limit, ordered and durable, as a call states them.
-Settings: TypeAlias = tuple[int | None, int | None, bool | None, bool | None]
+# Capacity, memory limit, ordered, durable and spill, as a call states them.
+Settings: TypeAlias = tuple[int | None, int | None, bool | None, bool | None, bool | None]
 
 
 class SecondMap(StagingMap, kind="second map", noun="map"):
@@ -75,7 +77,9 @@ def open_partition(containers: Containers, container: str, name: str, create: Se
             waiter.fail(_partitioned(container, name))
         containers.delete(type(whole), container, name)
     if wholes:
-        partition.state_settings(wholes[0].capacity, wholes[0].memory_limit, wholes[0].ordered, wholes[0].durable)
+        partition.state_settings(
+            wholes[0].capacity, wholes[0].memory_limit, wholes[0].ordered, wholes[0].durable, wholes[0].spill
+        )
     return partition
 
 
@@ -133,17 +137,23 @@ def describe_map(staging: StagingMap, container: str, name: str, most_fields: in
         waiting_consumers=consumers,
         total_put=staging.total_put,
         total_popped=staging.total_popped,
+        spill=bool(staging.spill),
+        spilled_bytes=staging.store.shelf.spilled_bytes if staging.store.shelf else 0,
         fields=merged_fields(_sampled_fields(staging.store, most_fields))[:most_fields],
     )
 
 
 def _sampled_fields(store: Store, most: int) -> Iterator[MapField]:
     """Of the singles and the chunks that came first."""
-    chunks = [block.chunk for block in islice(store.blocks, _SAMPLE)]
-    kinds: dict[Any, None] = {
-        (chunk.layout, *[(each.dtype, each.shape[1:]) for each in chunk.columns[:most]]): None for chunk in chunks
-    }
-    for item in islice(store.singles.values(), _SAMPLE):
+    kinds: dict[Any, None] = {}
+    items = list(islice(store.singles.values(), _SAMPLE))
+    for block in islice(store.blocks, _SAMPLE):
+        if isinstance(chunk := block.chunk, ColumnChunk):
+            kinds[(chunk.layout, *chunk.specs[:most])] = None
+        elif chunk.arrays is not None and len(items) < 2 * _SAMPLE:
+            rows = block.rows_in(READY)[:_SAMPLE]
+            items += Span(block, rows, len(rows)).items()
+    for item in items:
         if item.row_type is not None:
             kinds[(item.layout, *[(dtype, shape) for shape, dtype, _ in item.row_type.fields[:most]])] = None
         elif item.whole:

@@ -63,7 +63,7 @@ class Partition(StagingMap, kind="partition", noun="map"):
         check_count(self, least)
         if self.store.size < least:
             raise DeadlineExceeded(f"this partition of {self.label} has fewer than {least} items")
-        return self.store.claim_first(most)
+        return await self._claim_now(most)
 
     def _announce(self, entries: Sequence[Part | Block]) -> None:
         super()._announce(entries)

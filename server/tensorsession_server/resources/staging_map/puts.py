@@ -26,6 +26,11 @@ class Put(Struct, gc=False):
     # A graph op's put of a key that is there succeeds and is dropped. Any other is refused, unless it replaces.
     keep_first: bool = False
 
+    @property
+    def stored_bytes(self) -> int:
+        """About what it adds to the log."""
+        return self.nbytes + 24 * self.count + 512 * len(self.entries)
+
 
 def closed_to_puts(contents: MapContents) -> Error:
     return FailedPrecondition(f"{contents.label} is closed, and takes no puts until it is cleared", "MAP_CLOSED")

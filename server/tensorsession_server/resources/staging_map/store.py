@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import groupby, islice
 from operator import attrgetter
@@ -12,7 +12,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorsession._protocol.dtypes import Array
-from tensorsession_server.memory.chunks import Chunk
+from tensorsession._protocol.tensors import MAX_RANK
+from tensorsession_server.memory.chunks import Chunk, ColumnChunk, MixedChunk, Shelf, decode_chunk
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.resources.staging_map.blocks import CLAIMED, GONE, READY, Block, KeyIndex, Span
 from tensorsession_server.resources.staging_map.items import Item
@@ -20,22 +21,27 @@ from tensorsession_server.resources.staging_map.items import Item
 # One item, or several that lie together.
 Part: TypeAlias = Item | Span
 
-# Once this many single items are waiting, each run of small ones that are alike becomes a chunk.
-_SEALED_ITEMS, _LEAST_RUN, _MOST_SEALED_BYTES = 256, 32, 4096
+# Once this many single items are waiting, the small ones become chunks: columns for each long run that is alike.
+_SEALED_ITEMS, _LEAST_RUN, _MOST_SEALED_BYTES = 256, 32, 16 * 1024
 # Long enough for a consumer that is working through a chunk to finish it.
 _COMPACTION_SECONDS = 0.25
 _BYTES_PER_TURN = 16 * 1024**2
+_MOST_READ_AHEAD = 256
 _ITEMS_PER_TURN, _BLOCK_COST = 6000, 20
 
 
 class Store:
     """What is added has been put on the ledger. A claimed item keeps its key, its rank and its room."""
 
-    def __init__(self, account: Account, *, ordered: bool = False) -> None:
+    def __init__(self, account: Account, like: Store | None = None) -> None:
         self.size = 0  # of items that are ready
         self.taken = 0
         self.nbytes = 0
-        self.ordered = ordered  # then a rank is a key
+        self.ordered: bool = like.ordered if like else False  # then a rank is a key
+        self.shelf: Shelf | None = like.shelf if like else None  # if it spills
+        # If it is durable: what is told of each change, and what says whether the disk has room for a copy.
+        self.on_change: Callable[[Item | Block], None] | None = like.on_change if like else None
+        self.may_copy: Callable[[int], bool] = like.may_copy if like else lambda _: True
         self.singles: dict[int, Item] = {}
         self.blocks: dict[Block, None] = {}
         self._account = account
@@ -44,6 +50,7 @@ class Store:
         self._by_rank: dict[int, Item | Block] = {}
         self._ranks: list[int] = []  # a heap, in which ranks that have left `_by_rank` linger
         self._unsealed = 0
+        self._until_read_ahead = 0
         self._sparse: dict[Block, None] = {}
         self._compaction: asyncio.TimerHandle | None = None
 
@@ -85,6 +92,10 @@ class Store:
         return min([0, *self._ranks[:1], *claimed])
 
     def add(self, item: Item) -> None:
+        if self.shelf is not None and self._shelve(item):
+            return
+        if self.on_change is not None:
+            self.on_change(item)
         self.singles[item.key] = self._by_rank[item.rank] = item
         heappush(self._ranks, item.rank)
         self.size += 1
@@ -97,8 +108,12 @@ class Store:
     def add_block(self, block: Block) -> None:
         self.blocks[block] = None
         self._index.add(block)
-        self.size += block.count
+        self.size += block.live
         self.nbytes += block.nbytes
+        if self.on_change is not None:
+            self.on_change(block)
+        if self.shelf is not None:
+            block.chunk.shelve(self.shelf)
         self._queue(block)
 
     def claim(self, part: Part) -> Part:
@@ -134,6 +149,8 @@ class Store:
                 self._queue(entry)
                 parts.append(span)
                 most -= span.count
+                if self.shelf is not None:
+                    self._read_ahead(self.shelf, span)
         return parts
 
     def still_claimed(self, part: Part) -> Part | None:
@@ -157,6 +174,8 @@ class Store:
     def remove(self, part: Part) -> None:
         """One that is claimed."""
         self.taken -= part.count
+        if self.on_change is not None:
+            self.on_change(part if isinstance(part, Item) else part.block)
         if type(part) is Item:
             del self.singles[part.key]
             self.nbytes -= part.nbytes
@@ -166,9 +185,8 @@ class Store:
         block, nbytes = part.block, part.nbytes
         block.marks[part.rows] = GONE
         block.live -= part.count
-        block.nbytes -= nbytes
+        block.chunk.drop(nbytes)
         self.nbytes -= nbytes
-        self._account.discount(nbytes)
         self._index.remove(part)
         if block.live:
             self._note_gaps(block)
@@ -187,9 +205,35 @@ class Store:
         self.remove(part)
         item.hold(self._account, force=True)
         self.singles[item.key] = item
+        if self.on_change is not None:
+            self.on_change(item)
         self.taken += 1
         self.nbytes += item.nbytes
         return item
+
+    def discard(self, entry: Item | Block) -> bool:
+        """Removes whatever is left of it. True if some of that was claimed."""
+        if isinstance(entry, Item):
+            claimed = entry.claimed
+            self.remove(entry if claimed else self.claim(entry))
+            return claimed
+        claimed, ready = CLAIMED in entry.states, entry.rows_in(READY)
+        self.claim(Span(entry, ready, len(ready)))
+        self.remove(Span(entry, entry.rows_in(CLAIMED), entry.live))
+        return claimed
+
+    def has_rank(self, rank: int) -> bool:
+        return rank in self._by_rank
+
+    def start_spilling(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        for block in self.blocks:
+            block.chunk.shelve(shelf)
+        for item in [item for item in self.singles.values() if not item.claimed and item.nbytes > _MOST_SEALED_BYTES]:
+            item.hold(self._account, force=True)
+            self.remove(self.claim(item))
+            item.claimed = False
+            self.add(item)
 
     def order_by_key(self) -> None:
         self.ordered = True
@@ -205,7 +249,7 @@ class Store:
     def free_some(self) -> bool:
         """Takes a store that has left its map off the ledger, a turn's worth at a time. False once all of it is."""
         self._sparse.clear()
-        self._account.relievers.pop(self._relieve, None)
+        self._account.root.relievers.pop(self._relieve, None)
         work = size = 0
         while (self.singles or self.blocks) and work < _ITEMS_PER_TURN and size < 16 * _BYTES_PER_TURN:
             entry = self.singles.popitem()[1] if self.singles else self.blocks.popitem()[0]
@@ -233,8 +277,10 @@ class Store:
     def _move(self, old: Block, rows: Array) -> None:
         """Copies rows that are ready into a chunk of their own, in their order."""
         rows = rows[np.argsort(old.ranks[rows])]
+        if old.chunk.arrays is None:  # a map that has spilled is given an order
+            old.chunk.fill(decode_chunk(*old.chunk.place.read()))
         block = Block(old.chunk.gather(rows), old.keys[rows])
-        block.ranks, block.versions = old.ranks[rows], old.versions[rows]
+        block.label(block.keys if old.ranks is old.keys else old.ranks[rows], old.versions[rows])
         self.remove(self.claim(Span(old, rows, len(rows))))
         self._index.narrow(old)
         block.hold(self._account, force=True)
@@ -242,29 +288,82 @@ class Store:
 
     def _seal(self) -> None:
         self._unsealed = 0
-        recent = list(islice(reversed(self.singles.values()), _SEALED_ITEMS))[::-1]
-        for (_, row_type, claimed), group in groupby(recent, attrgetter("layout.encoded", "row_type", "claimed")):
+        recent = list(filter(self._can_seal, islice(reversed(self.singles.values()), _SEALED_ITEMS)))[::-1]
+        if len(recent) < _LEAST_RUN or not self.may_copy(sum(map(attrgetter("nbytes"), recent))):
+            return
+        unlike: list[Item] = []
+        for (_, row_type), group in groupby(recent, attrgetter("layout.encoded", "row_type")):
             run = sorted(group, key=attrgetter("rank"))
-            if row_type is None or claimed or len(run) < _LEAST_RUN or row_type.nbytes > _MOST_SEALED_BYTES:
-                continue
-            chunk = Chunk(run[0].layout, row_type.columns(list(map(attrgetter("row"), run))))
-            block = Block(chunk, _column(run, "key"))
-            block.ranks, block.versions = _column(run, "rank"), _column(run, "version")
-            for item in run:
-                del self.singles[item.key], self._by_rank[item.rank]
-            self._account.remove(chunk.nbytes, sum(map(attrgetter("overhead"), run)))
-            self.size -= len(run)
-            self.nbytes -= chunk.nbytes
-            block.hold(self._account, force=True)
-            self.add_block(block)
+            if row_type is None or len(run) < _LEAST_RUN:
+                unlike += run
+            else:
+                self._replace(run, ColumnChunk(run[0].layout, row_type.columns(list(map(attrgetter("row"), run)))))
+        if unlike:
+            unlike.sort(key=attrgetter("rank"))
+            self._replace(unlike, MixedChunk.of([item.as_row() for item in unlike], _column(unlike, "nbytes")))
         if len(self._ranks) > 2 * len(self._by_rank) + 64:
             self._ranks = sorted(self._by_rank)
+
+    def _can_seal(self, item: Item) -> bool:
+        if item.claimed or item.nbytes > _MOST_SEALED_BYTES:
+            return False
+        tensors = () if item.fields is None else item.fields.values()
+        return item.whole and all(
+            each.size <= _MOST_SEALED_BYTES and self._account.has_one_name(each) for each in tensors
+        )
+
+    def _replace(self, items: list[Item], chunk: Chunk) -> None:
+        for item in items:
+            del self.singles[item.key], self._by_rank[item.rank]
+            item.release(self._account)
+            if self.on_change is not None:
+                self.on_change(item)
+        self.size -= len(items)
+        self.nbytes -= chunk.nbytes
+        self._add_chunk(items, chunk)
+
+    def _add_chunk(self, items: list[Item], chunk: Chunk) -> None:
+        block = Block(chunk, _column(items, "key"))
+        ranks = _column(items, "rank")
+        block.label(block.keys if (ranks == block.keys).all() else ranks, _column(items, "version"))
+        block.hold(self._account, force=True)
+        self.add_block(block)
+
+    def _shelve(self, item: Item) -> bool:
+        """Only chunks spill, so a large item becomes a chunk of one row."""
+        if item.nbytes <= _MOST_SEALED_BYTES or not item.whole or not self.may_copy(0):
+            return False
+        tensors = item.tensors().values()
+        if any(tensor.ndim >= MAX_RANK for tensor in tensors):
+            return False
+        self._add_chunk([item], ColumnChunk(item.layout, [tensor[np.newaxis] for tensor in tensors]))
+        item.release(self._account)
+        return True
+
+    def _read_ahead(self, shelf: Shelf, claimed: Span) -> None:
+        """Has the chunks that come next in the order brought to memory, or kept there."""
+        self._until_read_ahead -= claimed.nbytes
+        if self._until_read_ahead > 0 and claimed.block.chunk.arrays is not None:
+            return
+        left = shelf.spiller.window_bytes(self._account)
+        self._until_read_ahead, chunks = left // 4, [claimed.block.chunk]
+        frontier = [(rank, 0) for rank in self._ranks[:1]]  # a walk of the heap, least first
+        for _ in range(_MOST_READ_AHEAD):
+            if left <= 0 or not frontier:
+                break
+            rank, place = heappop(frontier)
+            for child in range(2 * place + 1, min(2 * place + 3, len(self._ranks))):
+                heappush(frontier, (self._ranks[child], child))
+            if isinstance(entry := self._by_rank.get(rank), Block):
+                chunks.append(entry.chunk)
+                left -= entry.chunk.nbytes
+        shelf.spiller.read_ahead(chunks)
 
     def _note_gaps(self, block: Block) -> None:
         """So that one row cannot keep a whole chunk."""
         if 8 * block.live <= 7 * block.count and block in self.blocks:
             self._sparse[block] = None
-            self._account.relievers[self._relieve] = None
+            self._account.root.relievers[self._relieve] = None
             if self._compaction is None:
                 self._compaction = asyncio.get_running_loop().call_later(_COMPACTION_SECONDS, self._compact)
 
@@ -277,24 +376,25 @@ class Store:
                     self._compaction = asyncio.get_running_loop().call_later(0, self._compact)
                     return
         if not self._sparse:
-            self._account.relievers.pop(self._relieve, None)
+            self._account.root.relievers.pop(self._relieve, None)
 
-    def _relieve(self) -> bool:
+    def _relieve(self, short: Account) -> bool:
         """When memory is short, every gap counts."""
-        if self._sparse:
-            block = next(iter(self._sparse))
-            while block in self._sparse:
-                self._compact_some(block)
-        return bool(self._sparse)
+        if not (self._sparse and self._account.is_under(short)):
+            return False
+        block = next(iter(self._sparse))
+        while block in self._sparse:
+            self._compact_some(block)
+        return True
 
     def _compact_some(self, block: Block) -> int:
         """Returns what that cost, as bytes."""
         rows = block.rows_in(READY)[: max(1, _BYTES_PER_TURN * block.count // (block.chunk.nbytes + block.overhead))]
         cost = block.chunk.size_of(rows, len(rows)) + _BYTES_PER_TURN // 64
-        if len(rows):
+        if len(rows) and block.chunk.arrays is not None and self.may_copy(cost):
             self._move(block, rows)
-        if READY in block.states:
-            return _BYTES_PER_TURN + 1
+            if READY in block.states:
+                return _BYTES_PER_TURN + 1
         self._sparse.pop(block, None)  # until its claimed rows come back
         return cost
 
