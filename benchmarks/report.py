@@ -45,7 +45,9 @@ def milliseconds(seconds: float) -> str:
 
 def verdict(ratio: float, wanted: float, *, at_most: bool = False) -> str:
     met = ratio <= wanted if at_most else ratio >= wanted
-    return f"{ratio:.2f} of {'at most ' * at_most}{wanted:g}" + ("" if met else ", **missed**")
+    return f"{ratio:{'d' if isinstance(ratio, int) else '.2f'}} of {'at most ' * at_most}{wanted:g}" + (
+        "" if met else ", **missed**"
+    )
 
 
 def _verdicts(results: Results) -> Iterator[list[str]]:

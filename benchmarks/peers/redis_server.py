@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -50,12 +51,12 @@ class PipeliningClient(RedisClient):
 
 
 class Redis(Peer):
-    def __init__(self, variant: str = "") -> None:
+    def __init__(self, variant: str = "", options: Sequence[str] = ()) -> None:
         super().__init__()
         self.name = f"Redis, {variant}" if variant else "Redis"
         self.connect = PipeliningClient if variant == "pipelined" else RedisClient
         self._folder = tempfile.TemporaryDirectory()
         port, path = free_port(), f"{self._folder.name}/socket"
         self.address = port, path if variant == "Unix" else None
-        options = ["--port", str(port), "--bind", "127.0.0.1", "--unixsocket", path, "--save", ""]
-        self.launch([redis_program(), *options, "--dir", self._folder.name], port)
+        where = ["--port", str(port), "--bind", "127.0.0.1", "--unixsocket", path, "--save", ""]
+        self.launch([redis_program(), *where, "--dir", self._folder.name, *options], port)

@@ -32,12 +32,12 @@ class Spiller(Protocol):
 
     def forget(self, chunk: Chunk, account: Account) -> None: ...
 
-    def read_ahead(self, chunks: Sequence[Chunk]) -> None: ...
+    def read_ahead(self, chunks: Sequence[Chunk], account: Account) -> None: ...
 
     def window_bytes(self, account: Account) -> int:
         """How far it is worth reading ahead."""
 
-    async def load(self, chunks: Sequence[Chunk]) -> None:
+    async def load(self, chunks: Sequence[Chunk], account: Account) -> None:
         """They are in memory from when this returns until the caller next waits."""
 
     def is_behind(self, account: Account) -> bool:

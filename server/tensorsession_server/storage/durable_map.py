@@ -159,10 +159,10 @@ class DurableMap:
             self.change().entries.clear()
             for saved in undoing:
                 if saved.committed is not None:
-                    entry = saved.entry = saved.committed.image.entry()
+                    if isinstance(image := saved.committed.image, BlockImage):
+                        image.chunk = image.chunk.twin()
+                    entry = saved.entry = image.entry()
                     entry.saved, saved.written = saved, saved.committed
-                    if isinstance(entry, Block):
-                        saved.committed.image.chunk = entry.chunk
                     put_in(staging, entry, force=True)
                     self.on_change(entry)  # in case it has yet to be written
         self._image_before = None

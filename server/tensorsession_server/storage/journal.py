@@ -180,6 +180,7 @@ class Journal:
                 log.info("the journal can be written again")
             else:
                 log.error("%s", failure.message)
+        batch.changes.clear()  # which refer to it, and would keep their tensors until a collection
         self._writing, self._busy = None, False
         if self.pending.wanted:
             self.flush()
@@ -194,4 +195,5 @@ class Journal:
             change.finish(committed=False)
         while self.after_undo:
             self.after_undo.pop()()
+        later.changes.clear()
         later.outcome.set_result(failure)

@@ -81,8 +81,9 @@ class Log:
                 self._segments[segment] = _Usage()
                 for commit in segment.commits():
                     segment.end = commit.end
-                    for number in (commit.added.keys() & live) - self.places.keys():
-                        self._note(number, commit.added[number])
+                    for number, place in commit.added.items():
+                        if number in live and number not in self.places:
+                            self._note(number, place)
         if missing := live - self.places.keys():
             raise Damaged(f"{len(missing)} of its {len(live)} records are in segments that are missing or cut short")
         self._emptied = set(self._segments)

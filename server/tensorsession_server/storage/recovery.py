@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,8 +21,6 @@ from tensorsession_server.storage.documents import read_item
 from tensorsession_server.storage.durable_map import Saved, Version
 from tensorsession_server.storage.maps import MapName
 from tensorsession_server.storage.segment import Place, Record
-
-_READ_AHEAD_BYTES = 8 * 1024**2
 
 
 @dataclass
@@ -101,19 +98,14 @@ class Recovered:
             map(int.__ge__, memory_limits(host), self.history.limits)
         )
         alive = {about["id"]: self._create(number, about, host) for number, about in reversed(maps)}
-        with ThreadPoolExecutor(2) as pool:
-            for owner, own in entries.items():
-                live = [
-                    (n, about) for n, about in reversed(own) if not _is_kept_for_a_reply(n, about, places, gaps, popped)
-                ]
-                fields.require(not live or owner in alive, "an item of no map")
-                sizes = [places[about.get("chunk", number)].size for number, about in live]
-                for size in sizes:
-                    if size > host.account.limit:
-                        raise host.account.refusal(size)
-                reads = _ahead(pool, lambda each: _read(places[each[1].get("chunk", each[0])]), live, sizes)
-                for (number, about), read in zip(live, reads, strict=True):
-                    self._put_in(alive[owner], number, about, read, gaps.get(number), popped)
+        for owner, own in entries.items():
+            for number, about in reversed(own):
+                if not _is_kept_for_a_reply(number, about, places, gaps, popped):
+                    fields.require(owner in alive, "an item of no map")
+                    place = places[about.get("chunk", number)]
+                    if place.size > host.account.limit:
+                        raise host.account.refusal(place.size)
+                    self._put_in(alive[owner], number, about, _read(place), gaps.get(number), popped)
         fields.require(all(saved.committed for saved in popped.values()), "a reply whose items are missing")
 
     def note(self, number: int, about: Document, popped: dict[int, Saved]) -> None:
@@ -162,8 +154,6 @@ class Recovered:
         else:
             image, numbers = read_item(read, self.shared), (number,)
         entry = image.entry()
-        if isinstance(entry, Block):
-            image.chunk = entry.chunk  # and not its twin, which would keep what is evicted
         saved = entry.saved = popped.get(number) or Saved(entry)
         saved.entry, saved.dead = entry, False
         saved.committed = saved.written = Version(numbers, image)
@@ -202,17 +192,3 @@ def _read(place: Place) -> Record | Chunk:
     chunk = decode_chunk(*record)
     chunk.place = place
     return chunk
-
-
-def _ahead(pool: ThreadPoolExecutor, read: Callable[[Any], Any], things: list[Any], sizes: list[int]) -> Iterator[Any]:
-    """What `read` makes of each, in order, with a few under way on other threads."""
-    under_way: deque[tuple[Future[Any], int]] = deque()
-    total = 0
-    for thing, size in zip(things, sizes, strict=True):
-        while under_way and total + size > _READ_AHEAD_BYTES:
-            total -= under_way[0][1]
-            yield under_way.popleft()[0].result()
-        under_way.append((pool.submit(read, thing), size))
-        total += size
-    while under_way:
-        yield under_way.popleft()[0].result()

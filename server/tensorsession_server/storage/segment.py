@@ -74,6 +74,10 @@ class Place:
         self._require(digest.intdigest() == self.checksum)
         return Record(about, blobs)
 
+    def expect_read(self) -> None:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.where[0].descriptor, self.where[1], self.size, os.POSIX_FADV_WILLNEED)
+
     def pieces(self) -> Iterator[bytes]:
         """Its bytes as they are, unchecked."""
         segment, offset = self.where

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import errno
 import fcntl
+import functools
 import itertools
 import logging
 import os
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 # The share of a memory limit above which chunks leave, and that above which producers wait for them to have left.
 _SPILLING, _WAITING = 0.5, 0.75
 _MIB = 1024**2
-_WRITE_BYTES = 4 * _MIB
+_TRIP_BYTES = 4 * _MIB
 _RECORD_OVERHEAD = 1024
 _RETRY_SECONDS = 0.1
 _PREFIX = "tensorsession-spill-"
@@ -104,6 +105,12 @@ def _locked(path: Path, how: int) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _read_chunks(places: list[Place]) -> list[Chunk]:
+    for place in places:
+        place.expect_read()
+    return [decode_chunk(*place.read()) for place in places]
+
+
 class Spiller:
     """With no `files`, only chunks that are in the log can leave."""
 
@@ -116,7 +123,7 @@ class Spiller:
         self._warm: defaultdict[Account, dict[Chunk, None]] = defaultdict(dict)
         self._writes: deque[tuple[Future[list[Place]], list[Chunk]]] = deque()
         self._writing_bytes = 0
-        self._reads: dict[Chunk, asyncio.Future[Exception | None]] = {}
+        self._reads: dict[Chunk, asyncio.Future[BaseException | None]] = {}
         self._readers = ThreadPoolExecutor(2, "unspill")
         self._stuck_until = 0.0
         self._progress: asyncio.Future[None] | None = None
@@ -140,24 +147,26 @@ class Spiller:
     def window_bytes(self, account: Account) -> int:
         return min(account.tightest_limit // 8, 32 * _MIB)
 
-    def read_ahead(self, chunks: Sequence[Chunk]) -> None:
+    def read_ahead(self, chunks: Sequence[Chunk], account: Account) -> None:
+        absent, room = [], -account.excess(_WAITING)
         for chunk in chunks:
-            if (account := chunk.account) is None:
-                continue
             if chunk.arrays is not None:
                 self._cold[account].pop(chunk, None)
                 self._warm[account][chunk] = None
-            elif chunk not in self._reads and account.excess(_WAITING) + chunk.nbytes < 0:
-                self._read(chunk, account, self._warm)
+            elif chunk not in self._reads and (room := room - chunk.nbytes) > 0:
+                absent.append(chunk)
+        self._read(absent, account, self._warm)
 
-    async def load(self, chunks: Sequence[Chunk]) -> None:
+    async def load(self, chunks: Sequence[Chunk], account: Account) -> None:
         for chunk in chunks:
             chunk.readers += 1
         try:
             absent = [chunk for chunk in chunks if chunk.arrays is None]
-            if len(absent) > 1 and absent[0].account is not None:  # one is always let in, so that a full server drains
-                absent[0].account.require(sum([chunk.nbytes for chunk in absent[1:] if chunk not in self._reads]))
-            for read in [self._reads.get(chunk) or self._read(chunk, chunk.account, self._cold) for chunk in absent]:
+            unread = [chunk for chunk in absent if chunk not in self._reads]
+            if unread[1:]:  # one is always let in, so that a full server drains
+                account.require(sum([chunk.nbytes for chunk in unread[1:]]))
+            self._read(unread, account, self._cold)
+            for read in dict.fromkeys([self._reads[chunk] for chunk in absent]):
                 if (error := await asyncio.shield(read)) is not None:
                     cause = getattr(error, "strerror", None) or error
                     raise DataLoss(
@@ -176,25 +185,39 @@ class Spiller:
         self._progress = self._progress or self._loop.create_future()
         await asyncio.shield(self._progress)
 
-    def _read(
-        self, chunk: Chunk, account: Account | None, among: dict[Account, dict[Chunk, None]]
-    ) -> asyncio.Future[Exception | None]:
-        done = self._reads[chunk] = self._loop.create_future()
-        place, payer = chunk.place, account or self._server
-        payer.charge(place.size, force=True)
+    def _read(self, chunks: list[Chunk], account: Account, among: dict[Account, dict[Chunk, None]]) -> None:
+        """A few at a time, as each trip to a thread costs as much as reading a small one."""
+        group, size = [], 0
+        for chunk in chunks:
+            group.append(chunk)
+            size += chunk.place.size
+            if size >= _TRIP_BYTES or chunk is chunks[-1]:
+                self._reads |= dict.fromkeys(group, done := self._loop.create_future())
+                account.charge(size, force=True)
+                reading = self._loop.run_in_executor(self._readers, _read_chunks, [each.place for each in group])
+                reading.add_done_callback(functools.partial(self._on_read, group, account, size, among, done))
+                group, size = [], 0
 
-        def arrived(reading: asyncio.Future[Chunk]) -> None:
-            payer.refund(place.size)
+    def _on_read(
+        self,
+        chunks: list[Chunk],
+        account: Account,
+        size: int,
+        among: dict[Account, dict[Chunk, None]],
+        done: asyncio.Future[BaseException | None],
+        reading: asyncio.Future[list[Chunk]],
+    ) -> None:
+        account.refund(size)
+        for chunk in chunks:
             del self._reads[chunk]
-            if (error := reading.exception()) is None:
-                chunk.fill(reading.result())
+        if (error := reading.exception()) is None:
+            for chunk, loaded in zip(chunks, reading.result(), strict=True):
+                if chunk.arrays is None:
+                    chunk.fill(loaded)
                 if chunk.account is not None:
-                    among[chunk.account][chunk] = None
+                    among[account][chunk] = None
                     self.offer(chunk)
-            done.set_result(error)
-
-        self._loop.run_in_executor(self._readers, lambda: decode_chunk(*place.read())).add_done_callback(arrived)
-        return done
+        done.set_result(error)
 
     def _balance(self) -> None:
         self._balancing = False
@@ -209,7 +232,7 @@ class Spiller:
         can_write = self.files is not None and time.monotonic() >= self._stuck_until
         leaving, to_write = [], 0
         for chunk in reversed(chunks):
-            if size <= 0 or to_write >= _WRITE_BYTES:
+            if size <= 0 or to_write >= _TRIP_BYTES:
                 break
             assert chunk.shelf is not None
             if not chunk.readers and (chunk.place is not None or (can_write and not chunk.shelf.logged)):
@@ -220,7 +243,7 @@ class Spiller:
             del chunks[chunk]
             if chunk.place is not None:
                 chunk.evict()
-        if unwritten := [chunk for chunk in leaving if chunk.place is None]:
+        if unwritten := [chunk for chunk in reversed(leaving) if chunk.place is None]:
             assert self.files is not None
             write = self.files.thread.submit(self.files.write, [(chunk, chunk.arrays or ()) for chunk in unwritten])
             self._writes.append((write, unwritten))
@@ -266,7 +289,7 @@ class Spiller:
             owned = [
                 chunks for among in (self._cold, self._warm) for owner, chunks in among.items() if owner.is_under(short)
             ]
-            if not any(self._shed(chunks, _WRITE_BYTES) for chunks in owned):
+            if not any(self._shed(chunks, _TRIP_BYTES) for chunks in owned):
                 return False
         if self._writes:
             self._finish_write()

@@ -22,6 +22,11 @@ _BLOCK_OVERHEAD = 1500
 _ROW_OVERHEAD, _SCATTERED_OVERHEAD = 9, 80
 
 
+def repeated(number: int, count: int) -> Array:
+    """It takes no memory."""
+    return np.ndarray(count, np.int64, np.int64(number), strides=(0,))
+
+
 class Block:
     """A chunk, and each row's key and state. Its ranks rise. Only a row that is `GONE` never changes again."""
 

@@ -12,7 +12,7 @@ from tensorsession._protocol.dtypes import Array
 from tensorsession_server.memory import tuning
 from tensorsession_server.memory.chunks import Shelf
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.resources.staging_map.blocks import READY, Block
+from tensorsession_server.resources.staging_map.blocks import READY, Block, repeated
 from tensorsession_server.resources.staging_map.items import ITEM_OVERHEAD, Item
 from tensorsession_server.resources.staging_map.store import Part, Store
 
@@ -161,7 +161,7 @@ class MapContents:
             block.keys = np.array([self._choose_key() for _ in range(count)], np.int64)
         in_step = self.ordered or (chosen and block.keys[0] == self.total_put == block.keys[-1] - count + 1)
         ranks = block.keys if in_step else np.arange(self.total_put, self.total_put + count, dtype=np.int64)
-        block.label(ranks, np.ndarray(count, np.int64, np.int64(self.last_version), strides=(0,)))
+        block.label(ranks, repeated(self.last_version, count))
         self.total_put += count
         self.store.add_block(block)
 

@@ -16,7 +16,7 @@ from tensorsession.v1 import staging_map_pb2 as pb
 from tensorsession_server.memory.chunks import Chunk
 from tensorsession_server.resources import fields
 from tensorsession_server.resources.fields import count, flag, integer, maybe, text
-from tensorsession_server.resources.staging_map.blocks import GONE, Block
+from tensorsession_server.resources.staging_map.blocks import GONE, Block, repeated
 from tensorsession_server.resources.staging_map.contents import MapContents
 from tensorsession_server.resources.staging_map.items import NO_ROW, Item
 from tensorsession_server.resources.staging_map.store import Part
@@ -149,12 +149,10 @@ class BlockImage:
     @classmethod
     def read(cls, chunk: Chunk, labels: Any, gaps: Any, content: Callable[[Any], Any]) -> BlockImage:
         """`content` gives the bytes that the document has in a place."""
-        keys, ranks, versions = (_expanded(each, chunk.count, content) for each in labels)
-        fields.require((ranks[1:] > ranks[:-1]).all() or ranks.tobytes() == keys.tobytes(), "rows out of order")
-        fields.require(versions.min() >= 0, "a version that is none")
-        return cls(
-            chunk, keys, keys if labels[0] == labels[1] else ranks, versions, read_gaps(content(gaps), chunk.count)
-        )
+        keys, versions = _expanded(labels[0], chunk.count, content), _expanded(labels[2], chunk.count, content)
+        ranks = keys if labels[0] == labels[1] else _expanded(labels[1], chunk.count, content)
+        fields.require(ranks is keys or (ranks[1:] > ranks[:-1]).all(), "rows out of order")
+        return cls(chunk, keys, ranks, versions, read_gaps(content(gaps), chunk.count))
 
     def labels(self) -> list[Any]:
         return [_progression(each) for each in (self.keys, self.ranks, self.versions)]
@@ -165,7 +163,8 @@ class BlockImage:
         return np.flatnonzero(edges).astype(np.uint32).tobytes()
 
     def entry(self) -> Block:
-        block = Block(self.chunk.twin(), self.keys)
+        """Its chunk is not on the ledger, and has all its rows."""
+        block = Block(self.chunk, self.keys)
         block.label(self.ranks, self.versions)
         if self.states:
             gone = np.flatnonzero(np.frombuffer(self.states, np.uint8) == GONE)
@@ -194,7 +193,7 @@ def _progression(numbers: Array) -> Any:
 def _expanded(value: Any, count: int, content: Callable[[Any], Any]) -> Array:
     if type(value) is list:
         first, step = fields.row(integer, fields.between(0, 2))(value)
-        return np.arange(count, dtype=np.int64) + first if step else np.broadcast_to(np.int64(first), count)
+        return np.arange(count, dtype=np.int64) + first if step else repeated(first, count)
     numbers = np.frombuffer(content(value), np.int64)
     fields.require(len(numbers) == count, "too few or too many keys")
     return numbers

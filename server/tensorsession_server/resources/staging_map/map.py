@@ -433,7 +433,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         chunks = list(dict.fromkeys(part.block.chunk for part in parts if isinstance(part, Span)))
         if self.store.shelf is not None and any(chunk.arrays is None for chunk in chunks):
             try:
-                await self.store.shelf.spiller.load(chunks)
+                await self.store.shelf.spiller.load(chunks, self.account)
             except BaseException:
                 self.give_back(parts if claimed else ())
                 raise

@@ -357,7 +357,7 @@ class Store:
             if isinstance(entry := self._by_rank.get(rank), Block):
                 chunks.append(entry.chunk)
                 left -= entry.chunk.nbytes
-        shelf.spiller.read_ahead(chunks)
+        shelf.spiller.read_ahead(chunks, self._account)
 
     def _note_gaps(self, block: Block) -> None:
         """So that one row cannot keep a whole chunk."""
