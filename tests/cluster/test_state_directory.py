@@ -6,6 +6,7 @@ import pytest
 import tensorsession as ts
 from support.stored_formats import CLUSTER_MAPS, FIXTURES
 from tensorsession_server.cluster import layout
+from tensorsession_server.storage.segment import FORMAT
 
 
 @pytest.fixture
@@ -13,7 +14,9 @@ def state(tmp_path):
     return shutil.copytree(FIXTURES / "format_2/cluster", tmp_path / "state")
 
 
-def test_a_stored_cluster_opens_whole(start_shards, state):
+@pytest.mark.parametrize("number", range(2, FORMAT + 1))
+def test_a_stored_cluster_opens_whole(start_shards, tmp_path, number):
+    state = shutil.copytree(FIXTURES / f"format_{number}/cluster", tmp_path / "state")
     known = json.loads((state / "known.json").read_text())
     with ts.connect(start_shards(count=2, state_dir=state).target, session_id=known["session"]) as session:
         assert session.get(known["handle"]).tolist() == [0, 1, 2]

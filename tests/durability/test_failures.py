@@ -5,18 +5,22 @@ import resource
 import shutil
 import sqlite3
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
+import xxhash
 
 import tensorsession as ts
 from support import servers
 from support.restarts import StoringServer, contents
 from support.state_ops import INT32, do
+from support.stored_formats import FIXTURES
 from tensorsession import errors
 
 LARGE = np.zeros(2**20)
 NO_PAGE = 4000  # room for the log, which is a file too
+SEGMENT = "journal.db.000001"
 
 
 def refusal(directory, *flags):
@@ -35,7 +39,7 @@ def limit_files(stored, size):
 
 @pytest.fixture(scope="module")
 def crashed(tmp_path_factory):
-    """A directory with a snapshot, and with commits that are only in the journal's log."""
+    """A directory with a snapshot, and with later commits."""
     server = StoringServer(tmp_path_factory.mktemp("crashed") / "state")
     try:
         with ts.connect(server.target, close_on_exit=False) as session:
@@ -53,9 +57,10 @@ def used(crashed, tmp_path):
     return shutil.copytree(crashed, tmp_path / "used")
 
 
-def sizes_after_start(directory):
+def sizes_after_start(directory, warning=None):
     server = StoringServer(directory)
     try:
+        assert warning in server.running.log() if warning else "WARNING" not in server.running.log()
         with ts.connect(server.target) as session:
             return {each.shared_name: each.size for each in session.stats().maps}
     finally:
@@ -66,29 +71,57 @@ def flip_a_value(data):
     return data.replace(np.full(4, 7.0).tobytes(), np.float64([7, 7, 7, 8]).tobytes(), 1)
 
 
-DAMAGE = {"a changed value": flip_a_value, "torn": lambda data: data[: len(data) // 2], "empty": lambda data: b""}
+DAMAGE = {
+    "a changed value": flip_a_value,
+    "torn": lambda data: data[: len(data.rstrip(b"\0")) // 2],
+    "empty": lambda data: b"",
+}
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["snapshot.db", "journal.db", "journal.db-wal"])
-def test_a_damaged_file_is_named_and_left_alone(used, name, damage):
-    if name == "journal.db":
-        with contextlib.closing(sqlite3.connect(used / name)) as database:
-            database.execute("PRAGMA wal_checkpoint")
+@pytest.mark.parametrize(("name", "named"), [("snapshot.db", "snapshot.db"), (SEGMENT, "journal.db")])
+def test_a_damaged_file_is_named_and_left_alone(used, name, named, damage):
     (used / name).write_bytes(DAMAGE[damage]((used / name).read_bytes()))
-    assert f"{name.removesuffix('-wal')} is damaged" in refusal(used)
+    assert f"{named} is damaged" in refusal(used)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["snapshot.db", "journal.db"])
+def test_so_is_one_of_an_older_format(tmp_path, name, damage):
+    used = shutil.copytree(FIXTURES / "format_2/state", tmp_path / "used")
+    data = (used / name).read_bytes()
+    (used / name).write_bytes(data.replace(b"kind", b"kine") if damage == "a changed value" else DAMAGE[damage](data))
+    assert f"{name} is damaged" in refusal(used)
+
+
+@pytest.mark.parametrize("mark", [b"", b"\1\2\3", bytes(16), None])
+def test_a_journal_whose_end_cannot_be_shown_is_warned_of(used, mark):
+    (used / "journal.mark").unlink()
+    if mark is not None:
+        (used / "journal.mark").write_bytes(mark)
+    assert sizes_after_start(used, "acknowledged changes may be lost") == {"plain": 1, "durable": 3}
+    assert sizes_after_start(used) == {"plain": 1, "durable": 3}
+
+
+def test_a_missing_segment_is_noticed(stored, session):
+    staging = session.staging_map(shared_name="durable", durable=True)
+    while len(list(stored.directory.glob("journal.db.*"))) < 2:
+        staging.put(None, LARGE)
+    stored.kill()
+    for path in sorted(stored.directory.glob("journal.db.*")):
+        path.rename(stored.directory / "away")
+        assert "journal.db is damaged" in refusal(stored.directory)
+        (stored.directory / "away").rename(path)
+    stored.start()
 
 
 def test_each_file_can_be_given_up_without_the_other(used):
-    (used / "journal.db").rename(used / "away")
-    assert "journal.db is damaged" in refusal(used)
-    (used / "away").rename(used / "journal.db")
     (used / "snapshot.db").rename(used / "away")
-    assert sizes_after_start(used) == {"durable": 3}
+    assert sizes_after_start(used, "snapshot.db is missing") == {"durable": 3}
     for path in used.glob("journal.*"):
         path.unlink()
     (used / "away").rename(used / "snapshot.db")
-    assert sizes_after_start(used) == {"plain": 1}
+    assert sizes_after_start(used, "a snapshot but no journal") == {"plain": 1}
 
 
 def test_a_snapshot_that_a_crash_cut_short_is_ignored(used):
@@ -99,8 +132,13 @@ def test_a_snapshot_that_a_crash_cut_short_is_ignored(used):
 
 @pytest.mark.parametrize("name", ["snapshot.db", "journal.db"])
 def test_a_newer_format_is_refused(used, name):
-    with contextlib.closing(sqlite3.connect(used / name)) as database:
-        database.execute("PRAGMA user_version = 4")
+    if name == "journal.db":
+        with contextlib.closing(sqlite3.connect(used / name)) as database:
+            database.execute("PRAGMA user_version = 4")
+    else:
+        with (used / name).open("r+b") as file:
+            header = b"tensorsession\0\4\0" + bytes(8)
+            file.write(header + xxhash.xxh3_64_intdigest(header).to_bytes(8, "little"))
     assert f"{name} has format 4, and this server reads up to format 3" in refusal(used)
 
 
@@ -191,14 +229,23 @@ def test_a_last_snapshot_that_fails_says_so_and_keeps_the_one_before(stored, ses
     assert session.get(kept).tolist() == [0, 1, 2]
 
 
-def test_a_full_disk_refuses_what_does_not_fit_and_goes_on(tmp_path, monkeypatch):
-    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=6m tmpfs "$0" && exec "$@"', str(tmp_path)]
-    try:
-        subprocess.run([*mount, "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("it needs a mount namespace")
-    monkeypatch.setattr(servers, "COMMAND", [*mount, *servers.COMMAND])
-    server = StoringServer(tmp_path)
+@pytest.fixture
+def small_disk(tmp_path, monkeypatch):
+    """A volume of 8 MiB at `tmp_path`, as servers see it. This gives its path for this process."""
+    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && echo && read _'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        pytest.skip("it needs unshare and nsenter")
+    with subprocess.Popen(["unshare", "-rm", "sh", "-c", script, tmp_path], **pipes) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("it needs a mount namespace")
+        enter = ["nsenter", "-U", "-m", "--preserve-credentials", "-t", str(holder.pid)]
+        monkeypatch.setattr(servers, "COMMAND", [*enter, *servers.COMMAND])
+        yield Path(f"/proc/{holder.pid}/root{tmp_path}")
+
+
+def test_a_full_disk_refuses_what_does_not_fit_and_goes_on(tmp_path, small_disk):
+    server = StoringServer(tmp_path / "state")
     try:
         with ts.connect(server.target) as session:
             staging = session.staging_map(shared_name="work", durable=True)
@@ -213,5 +260,32 @@ def test_a_full_disk_refuses_what_does_not_fit_and_goes_on(tmp_path, monkeypatch
             for key in range(1, 300):
                 staging.put(key, np.int32(key))
                 assert staging.pop() == (key - 1, key - 1)
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize("width", [100, 10_000])
+@pytest.mark.parametrize("by_clear", [False, True])
+def test_a_disk_that_is_full_to_the_last_byte_can_be_restarted_on_and_drained(
+    tmp_path, small_disk, wait_until, width, by_clear
+):
+    server, count = StoringServer(tmp_path / "state"), 0
+    try:
+        with ts.connect(server.target) as session, pytest.raises(errors.ResourceExhausted, match="is full"):
+            while True:
+                count += len(session.staging_map(shared_name="work", durable=True).put_batch(np.ones((10, width))))
+        with (small_disk / "another program's").open("wb", 0) as file, pytest.raises(OSError, match="No space"):
+            while True:
+                file.write(bytes(4096))
+        server.crash()
+        with ts.connect(server.target) as session:
+            staging = session.staging_map(shared_name="work")
+            if by_clear:
+                assert staging.clear().dropped_items == count
+            else:
+                keys = [key for _ in range(count // 5) for key in staging.pop_batch(5, timeout=0).keys]
+                assert keys == list(range(count))
+            wait_until(lambda: shutil.disk_usage(small_disk).free > 4 * 2**20)
+            staging.put(0, np.ones(100_000))
     finally:
         server.stop()

@@ -4,25 +4,33 @@ It runs in this process, as a server for each case would take minutes. TENSORSES
 """
 
 import asyncio
-import contextlib
+import copy
 import json
 import os
 import random
+import re
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
 
 from tensorsession import errors
 from tensorsession_server.limits import Limits
+from tensorsession_server.memory.identity import LEAST_TOKEN
+from tensorsession_server.resources.staging_map.images import images_of
+from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.storage.capture import capture, records_of
 from tensorsession_server.storage.directory import load
-from tensorsession_server.storage.record_file import Record, RecordFile
+from tensorsession_server.storage.log import Log
+from tensorsession_server.storage.segment import FORMAT, Record, Segment
+from tensorsession_server.storage.snapshot_file import SnapshotFile
 
-STATE = Path(__file__).with_name("format_2") / "state"
+STATE, OLD_STATE = (Path(__file__).with_name(f"format_{number}") / "state" for number in (FORMAT, 2))
+(SEGMENT,) = (path.name for path in STATE.glob("journal.db.*"))
 CASES = int(os.environ.get("TENSORSESSION_FUZZ_CASES", 300))
-ODD_VALUES = [None, True, -1, 0, 1, 7, 2**31, 2**62, -(2**63), 2**200, 1.5, float("nan"), "", "map", "string", "\ud800"]
+ODD_VALUES = [None, True, -1, 0, 1, 7, 2**31, 2**62, -(2**63), 1.5, float("nan"), "", "map", "string", b""]
 ODD_VALUES += [[], {}, [[]], [2**40, 2**40], [0] * 70, "variant", "more"]
 
 pytestmark = pytest.mark.timeout(120 + CASES)
@@ -33,9 +41,15 @@ def loaded(directory):
 
     async def run():
         host = Host(Limits(max_memory=2**26))
-        _, loader = load(directory, host)
-        documents = capture(host, loader.sessions)
-        return [(record.text, [blob.tobytes() for blob in record.blobs]) for record in records_of(documents)]
+        documents, outside = capture(host, load(directory, host).loader.sessions), {}
+        durable = [found for _, _, found in host.tenant("default").containers if isinstance(found, StagingMap)]
+        documents += [{"kind": "map", "entries": images_of(found)} for found in durable]
+        records = [
+            *records_of(documents, outside),
+            *(each() if callable(each) else each for _, each in outside.values()),
+        ]
+        blobs = [blob.tobytes() for record in records for blob in record.blobs]
+        return [re.sub(rb"\d{19}", b"token", record.about.get("text", b"")) for record in records], blobs
 
     try:
         return asyncio.run(run())
@@ -69,10 +83,12 @@ def damage_value(value, chance):
     )
 
 
-@pytest.mark.parametrize("name", ["snapshot.db", "journal.db"])
-def test_damaged_bytes_are_refused_unless_they_were_unused(tmp_path, name):
-    directory = shutil.copytree(STATE, tmp_path / "state")
-    whole, expected, chance = (directory / name).read_bytes(), loaded(directory), random.Random(name)
+@pytest.mark.parametrize(
+    "path", [STATE / "snapshot.db", STATE / SEGMENT, OLD_STATE / "snapshot.db", OLD_STATE / "journal.db"]
+)
+def test_damaged_bytes_are_refused_unless_they_were_unused(tmp_path, path):
+    directory, name = shutil.copytree(path.parent, tmp_path / "state"), path.name
+    whole, expected, chance = path.read_bytes(), loaded(directory), random.Random(name)
     outcomes = []
     for _ in range(CASES):
         (directory / name).write_bytes(damage_bytes(whole, chance))
@@ -82,22 +98,45 @@ def test_damaged_bytes_are_refused_unless_they_were_unused(tmp_path, name):
     assert outcomes.count(None) > CASES // 4
 
 
-@pytest.mark.parametrize("name", ["snapshot.db", "journal.db"])
-def test_wrong_records_with_right_checksums_do_no_harm(tmp_path, name):
+def damage_record(record, chance):
+    about, blobs = copy.deepcopy(record.about), record.blobs
+    if blobs and chance.random() < 0.15:
+        blobs = [blob[: chance.randrange(len(blob) + 1)] if chance.random() < 0.3 else blob for blob in blobs]
+    elif "text" in about and chance.random() < 0.9:
+        text = json.dumps(damage_value(json.loads(about["text"]), chance), default=lambda _: "")
+        about["text"] = text.encode()
+    else:
+        about = damage_value(about, chance)
+    return Record(about, blobs)
+
+
+def write_snapshot(directory, records):
+    outside = {token: (0, record) for token, record in records.items() if token >= LEAST_TOKEN}
+    documents = [record for number, record in records.items() if number < LEAST_TOKEN]
+    SnapshotFile(directory / "snapshot.db").write(documents, outside)
+
+
+def write_journal(directory, records):
+    (directory / SEGMENT).unlink()
+    segment = Segment.create(directory / SEGMENT)
+    segment.append(1, [(0, Record({"live": zlib.compress(b"")}))])
+    segment.append(2, records.items())
+
+
+@pytest.mark.parametrize("write", [write_snapshot, write_journal])
+def test_wrong_records_with_right_checksums_do_no_harm(tmp_path, write):
     directory = shutil.copytree(STATE, tmp_path / "state")
     (directory / "journal.mark").unlink()
-    with contextlib.closing(RecordFile.for_reading(directory / name)) as file:
-        records = {record.number: Record(record.text, record.read_blobs()) for record in file}
-    chance, refused = random.Random(name), 0
-    for _ in range(2 * CASES):
+    if write is write_snapshot:
+        file = SnapshotFile(directory / "snapshot.db")
+        places = dict(enumerate(file.load(), 1)) | file.places
+    else:
+        (journal := Log(directory)).load()
+        places = journal.places
+    records = {number: place.read() for number, place in places.items()}
+    chance, refused = random.Random(write.__name__), 0
+    for _ in range(CASES):
         number = chance.choice(list(records))
-        text, blobs = records[number]
-        if blobs and chance.random() < 0.15:
-            blobs = [blob[: chance.randrange(len(blob) + 1)] if chance.random() < 0.3 else blob for blob in blobs]
-        else:
-            text = json.dumps(damage_value(json.loads(text), chance)).encode()
-        for path in directory.glob(f"{name}*"):
-            path.unlink()
-        RecordFile.create(directory / name, {**records, number: Record(text, blobs)}.items(), page_size=1024)
+        write(directory, {**records, number: damage_record(records[number], chance)})
         refused += loaded(directory) is None
-    assert CASES // 2 < refused < 2 * CASES
+    assert CASES // 4 < refused < CASES

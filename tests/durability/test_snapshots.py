@@ -17,7 +17,7 @@ from support import every_state
 from support.graphs import const, graph, node
 from support.restarts import StoringServer
 from support.state_ops import add, do, read, variable
-from support.stored_formats import FIXTURES, HAS_ONNX, check_2
+from support.stored_formats import FIXTURES, HAS_ONNX, check_2, check_3
 from tensorsession import errors
 from tensorsession.v1 import graph_pb2, session_pb2, tensorflow_master_pb2
 from tensorsession_server.storage.segment import FORMAT
@@ -59,6 +59,8 @@ def test_a_directory_of_each_format_opens_whole(tmp_path, number):
     try:
         with ts.connect(server.target, session_id=known["session"]) as session:
             every_state.check(session, server.stub(), known)
+            if number >= 3:
+                check_3(session)
             if number >= 2:
                 check_2(session, known)
     finally:
@@ -249,3 +251,35 @@ def test_without_a_state_directory_the_flag_is_named(server):
         with pytest.raises(errors.FailedPrecondition, match="--state-dir"):
             session.staging_map(shared_name="refused", durable=True)
         assert session.stats().maps == ()
+
+
+def test_a_snapshot_writes_only_what_is_new_and_gives_dead_space_back(stored, session):
+    size = lambda: (stored.directory / "snapshot.db").stat().st_size  # noqa: E731
+    staging, kept = session.staging_map(shared_name="frames"), session.put(np.ones(2**20, np.uint8))
+    for _ in range(4):
+        staging.put_batch(np.ones((1024, 1024), np.uint8))
+    session.snapshot()
+    first, before = size(), (stored.directory / "snapshot.db").stat().st_ino
+    stored.restart()
+    staging.pop()
+    staging.put_batch(np.ones((100, 1024), np.uint8))
+    session.snapshot()
+    assert 100 * 1024 < size() - first < 120 * 1024 and (stored.directory / "snapshot.db").stat().st_ino == before
+    staging.clear()
+    session.snapshot()
+    assert size() < 1.1 * 2**20
+    stored.crash()
+    assert told_of_a_crash(session) and session.get(kept).sum() == 2**20
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_items_that_share_a_tensor_come_back_under_the_same_limit(stored, session, durable):
+    stored.restart("--max-memory", "4MiB")
+    staging = session.staging_map(shared_name="work", durable=durable)
+    with session.put(np.ones(2**20, np.uint8)) as shared:
+        for key in range(100):
+            staging.put(key, shared)
+    session.snapshot()
+    stored.crash("--max-memory", "4MiB")
+    assert told_of_a_crash(session)
+    assert (staging.size(), session.stats().held_bytes, staging.pop(99)[1].sum()) == (100, 2**20, 2**20)

@@ -7,11 +7,11 @@ from tensorsession.v1.service_pb2_grpc import SessionServiceStub
 
 
 class StoringServer:
-    def __init__(self, directory, *flags):
+    def __init__(self, directory, *flags, env=None):
         self.directory = directory
         self.target = "127.0.0.1:0"
         self._channels = []
-        self.start(*flags)
+        self.start(*flags, env=env)
 
     def start(self, *flags, env=None):
         flags = "--state-dir", self.directory, "--snapshot-interval", "0", *flags

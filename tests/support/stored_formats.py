@@ -65,12 +65,44 @@ def check_2(session, known):
     assert [each.tolist() for each in session.run(["sent", "named"]).outputs] == [[[16, 22]], [[-16, -22]]]
 
 
+def nest(step):
+    return {"obs": {"a/b": np.int8([step, 1]), 3: "text"}, "info": (None, [], step + 0.5)}
+
+
+def fill_3(session):
+    """Nests, chunks of both kinds with gaps, items that share a tensor, and a map that may spill."""
+    shared = session.put(np.arange(9000, dtype=np.int16))
+    for name in ("chunks", "durable chunks"):
+        chunks = session.staging_map(shared_name=name, durable=name != "chunks", spill=name != "chunks")
+        chunks.put_batch({"x": np.arange(40, dtype=np.int16), "word": [str(row) for row in range(40)]})
+        chunks.pop(3), chunks.pop_many(2)
+        chunks.put_many([(100 + step, np.arange(step % 3, dtype=np.int8)) for step in range(520)])
+        chunks.put(-1, nest(7))
+        session.staging_map(shared_name=f"shared {name}", durable=name != "chunks").put_many({0: shared, 1: shared})
+    session.delete_session_tensor(shared)
+
+
+def check_3(session):
+    for name in ("chunks", "durable chunks"):
+        chunks = session.staging_map(shared_name=name, python_types=True)
+        assert chunks.stats().spill == (name != "chunks")
+        batch, rows = chunks.pop_batch(37, timeout=0), [2, *range(4, 40)]
+        assert batch.keys.tolist() == batch.data["x"].tolist() == list(map(int, batch.data["word"])) == rows
+        unlike = [(key, item.tolist()) for key, item in chunks.pop_many(520, timeout=0)]
+        assert unlike == [(100 + step, list(range(step % 3))) for step in range(520)]
+        np.testing.assert_equal(chunks.pop(timeout=0), (-1, nest(7)))
+        held = session.stats().held_bytes
+        assert session.staging_map(shared_name=f"shared {name}").pop(timeout=0)[1].tolist() == list(range(9000))
+        assert session.stats().held_bytes == held
+
+
 def write_fixture():
     folder = FIXTURES / f"format_{FORMAT}"
     folder.mkdir()  # one that exists is never written again
     server = StoringServer(folder / "state", "--model-dir", folder)
     try:
         with ts.connect(server.target, close_on_exit=False) as session:
+            fill_3(session)
             known = fill_2(session, server.stub(), folder) | every_state.fill(session, server.stub())
     finally:
         server.stop()
@@ -94,3 +126,5 @@ def write_cluster_fixture():
 if __name__ == "__main__":
     write_fixture()
     write_cluster_fixture()
+    for reserve in FIXTURES.rglob("journal.reserve"):  # a megabyte of zeros
+        reserve.unlink()

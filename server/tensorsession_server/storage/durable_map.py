@@ -156,7 +156,8 @@ class DurableMap:
                 assert saved.entry is not None
                 self.has_revoked |= staging.discard(saved.entry) or saved.committed is not None
             self._image_before.apply(staging)
-            self.change().entries.clear()
+            self.change().start_anew()
+            self.journal.pending.overdue |= self.record is None
             for saved in undoing:
                 if saved.committed is not None:
                     if isinstance(image := saved.committed.image, BlockImage):
@@ -180,6 +181,9 @@ class _MapChange:
         self._image_before = image_of(durable.staging)
         self._record: int | None = None
         self._gone: list[Saved] = []
+
+    def start_anew(self) -> None:
+        self.entries, self._image_before = {}, image_of(self._durable.staging)
 
     def write(self, batch: Batch) -> None:
         durable, staging = self._durable, self._durable.staging

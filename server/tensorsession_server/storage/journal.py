@@ -41,7 +41,7 @@ class Change(Protocol):
 
 
 class Batch:
-    __slots__ = ("added", "changes", "growth", "numbers", "outcome", "removed", "wanted")
+    __slots__ = ("added", "changes", "growth", "numbers", "outcome", "overdue", "removed", "wanted")
 
     def __init__(self, numbers: Iterator[int], outcome: Outcome | None = None) -> None:
         self.numbers = numbers
@@ -51,6 +51,7 @@ class Batch:
         self.removed: list[int] = []
         self.growth = 0  # in bytes, as far as it is known
         self.wanted = False  # whether anyone waits for it
+        self.overdue = False  # whether it has something that failed to be written, and could not be undone
 
     def add(self, entry: Entry) -> int:
         number = next(self.numbers)
@@ -103,7 +104,7 @@ class Journal:
 
     def outcome(self) -> Outcome | None:
         """Of every change so far. None if they are all on disk."""
-        if self.pending.wanted or self.pending.changes:
+        if self.pending.wanted or self.pending.overdue:
             self.flush()
             return self.pending.outcome
         return None if self._writing is None else self._writing.outcome
