@@ -70,7 +70,8 @@ def peak_memory(server):
 def test_every_limit_is_tested_and_in_the_help():
     names = {field.name for field in dataclasses.fields(Limits)}
     # The reply that is not kept is in tests/protocol/test_call_ids.py, and the model in tests/models/test_guards.py.
-    assert names == {*CASES, "max_kept_replies", "max_model_memory", "idle_session_timeout"}
+    # The bound on spill is in tests/durability/test_spill.py.
+    assert names == {*CASES, "max_kept_replies", "max_model_memory", "max_spill", "idle_session_timeout"}
     shown = run_cli("serve", "--help").stdout
     assert all(flag_of(name) in shown for name in names)
 

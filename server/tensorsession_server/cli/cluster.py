@@ -12,7 +12,7 @@ import click
 from click.core import ParameterSource
 
 from tensorsession_server.cli.options import ADDRESS, FILE
-from tensorsession_server.cli.remote import report
+from tensorsession_server.cli.remote import keep_stdout_for_reports, report
 from tensorsession_server.cli.serve import serve, settings_from
 
 _MAX_SHARDS = 1000
@@ -58,7 +58,7 @@ def up(context: click.Context, /, shards: int, address: str | None, as_json: boo
         os.environ.update(local_ray.ENVIRONMENT)
         address = (local_ray.find() or (started := local_ray.start())).address
     try:
-        ray_link.connect(address)
+        _use_ray(address)
         _start(context, shards, own, flags)
     except BaseException:
         if started is not None:
@@ -152,10 +152,17 @@ def _connect(address: str | None) -> int:
             return 0
         os.environ.update(local_ray.ENVIRONMENT)
         address = found.address
-    ray_link.connect(address)
+    _use_ray(address)
     from tensorsession_server.cluster import deployment
 
     return deployment.shard_count()
+
+
+def _use_ray(address: str) -> None:
+    from tensorsession_server.cluster import ray_link
+
+    keep_stdout_for_reports()  # Ray prints its notices there, such as of a node's death, even with log_to_driver off
+    ray_link.connect(address)
 
 
 def _stop_local_ray() -> None:

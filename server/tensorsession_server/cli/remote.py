@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -124,4 +125,9 @@ def calls_server(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def report(as_json: bool, result: object, text: str) -> None:
-    click.echo(json.dumps(result) if as_json else text)
+    click.echo(json.dumps(result) if as_json else text, click.get_current_context().meta.get("results"))
+
+
+def keep_stdout_for_reports() -> None:
+    """Sends all else that this process prints to stderr, from now on."""
+    click.get_current_context().meta["results"], sys.stdout = sys.stdout, sys.stderr
