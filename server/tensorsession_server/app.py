@@ -21,6 +21,7 @@ from tensorsession import __version__
 from tensorsession._protocol.address import EVERY_INTERFACE, Address
 from tensorsession_server.dispatch.dispatcher import Dispatcher, Serve, handle
 from tensorsession_server.dispatch.stored_calls import StoredCalls
+from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.limits import Limits
 from tensorsession_server.listeners.access import Access
 from tensorsession_server.listeners.authentication import Authenticator
@@ -54,6 +55,7 @@ class Settings:
     state_dir: str | None = None
     snapshot_interval: float = 0
     spill_dir: str | None = None
+    files_dir: str | None = None
     direct_listen: Address | None = None
     no_direct: bool = False
     no_local_lane: bool = False
@@ -91,7 +93,7 @@ async def _serve(settings: Settings, member: Member | None) -> None:
     tls = settings.access.tls()
     grpc_tls, direct_tls = tls.load() if tls else (None, None)
     authenticator = settings.access.authenticator()
-    host = Host(settings.limits, settings.models)
+    host = Host(settings.limits, settings.models, _open_files(settings), several_tenants=authenticator.several_tenants)
     if member is not None:
         host.join_cluster, authenticator.cluster_secret = member.join, member.membership.secret
     spill_files = _start_spiller(settings, host)
@@ -142,6 +144,17 @@ def _open_direct_port(settings: Settings, server: Server, tls: ssl.SSLContext | 
     same_host = address.host in (settings.listen.host, *EVERY_INTERFACE)
     server.listen_directly(bound, tls, address._replace(host="") if same_host else address)
     return address
+
+
+def _open_files(settings: Settings) -> Files:
+    if not settings.files_dir:
+        return Files()
+    directory = os.path.abspath(os.path.expanduser(settings.files_dir))
+    try:
+        os.makedirs(directory, exist_ok=True)
+    except OSError as error:
+        raise click.ClickException(f"cannot use --files-dir {settings.files_dir}: {error.strerror}") from None
+    return Files(directory)
 
 
 def _start_spiller(settings: Settings, host: Host) -> SpillFiles | None:

@@ -73,6 +73,7 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
     help="Time between snapshots to --state-dir. 0: only on request and on SIGTERM.",
 )
 @setting("--spill-dir", metavar="DIR", help="Let maps with spill=True move items here when memory runs short.")
+@setting("--files-dir", metavar="DIR", help="Let graphs read and write files here, such as checkpoints.")
 @setting("--drain-timeout", type=TIME, default="8s", show_default=True, help="Time for calls to finish on SIGTERM.")
 @setting("--no-local-lane", is_flag=True, help="Have clients on this host use TCP, and not shared memory.")
 @setting("--model-dir", metavar="DIR", help="Let clients load the ONNX models in here, by name.")

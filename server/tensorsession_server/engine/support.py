@@ -16,17 +16,13 @@ REFUSED_OPS: Mapping[str, str] = {
     for reason, ops in {
         "it would run the client's code on the server": "PyFunc PyFuncStateless EagerPyFunc XlaCallModule",
         "it would read the server's files": """
-            ReadFile MatchingFiles MatchingFilesDataset ImmutableConst Restore RestoreV2 RestoreSlice LoadAndRemapMatrix
-            GenerateVocabRemapping InitializeTableFromTextFile InitializeTableFromTextFileV2 TFRecordReader
-            TFRecordReaderV2 TextLineReader TextLineReaderV2 WholeFileReader WholeFileReaderV2 FixedLengthRecordReader
-            FixedLengthRecordReaderV2 LMDBReader RecordInput TFRecordDataset TFRecordDatasetV2 TextLineDataset
-            FixedLengthRecordDataset FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2 LMDBDataset
-            SqlDataset LoadDataset
+            ReadFile MatchingFiles ImmutableConst Restore RestoreV2 RestoreSlice LoadAndRemapMatrix
+            GenerateVocabRemapping InitializeTableFromTextFile InitializeTableFromTextFileV2 LMDBReader RecordInput
+            LMDBDataset SqlDataset LoadDataset
         """,
         "it would write the server's files": """
             WriteFile Save SaveV2 SaveSlices MergeV2Checkpoints CreateSummaryFileWriter CreateSummaryDbWriter
-            DatasetToTFRecord SaveDataset SaveDatasetV2 SnapshotDataset SnapshotDatasetV2 CacheDataset CacheDatasetV2
-            FileSystemSetConfiguration
+            SaveDataset SaveDatasetV2 SnapshotDataset SnapshotDatasetV2 FileSystemSetConfiguration
         """,
         "it would have the server contact another host": """
             RemoteCall Rpc TryRpc RpcCall RpcClient RpcServer DataServiceDataset DataServiceDatasetV2

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.table import ModelTable
 from tensorsession_server.resources.containers import Containers
@@ -22,6 +23,7 @@ class SessionState:
     handles: HandleTable
     containers: Containers
     models: ModelTable
+    files: Files
     # What a node keeps between runs, by node name: a random generator, a queue with no shared_name.
     # Whatever has a `destroy` method is destroyed with the session.
     private: dict[str, Any] = field(default_factory=dict)

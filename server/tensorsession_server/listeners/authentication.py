@@ -69,6 +69,7 @@ class Authenticator:
         self._certificates = certificates
         self._anonymous = anonymous or (None if tokens or certificates else DEFAULT_TENANT)
         self._last_warning = -math.inf
+        self.several_tenants = certificates or len({*self._tenants.values(), self._anonymous} - {None}) > 1
 
     def tenant_of(self, token: str | None, certificate_name: str | None) -> str:
         if token is not None and self.cluster_secret and (tenant := self._tenant_of_shard(token)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterable
 
+from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.limits import Limits, default_max_memory
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.settings import ModelSettings
@@ -14,13 +15,22 @@ from tensorsession_server.sessions.tenant import Tenant
 
 
 class Host:
-    def __init__(self, limits: Limits, models: ModelSettings | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        models: ModelSettings | None = None,
+        files: Files | None = None,
+        *,
+        several_tenants: bool = False,
+    ) -> None:
         self.limits = limits
         self.epoch = 1 + secrets.randbits(52)  # exact as a JavaScript number
         self.account = Account("the server", limits.max_memory or default_max_memory(), "--max-memory")
         self.account.reclaim = lambda size: _reclaim(self.account, self.tenants.values(), size)
         self.tenants: dict[str, Tenant] = {}
         self._models = models or ModelSettings()
+        self._files = files or Files()
+        self._several_tenants = several_tenants
         # In a cluster: gives each tenant its way to the other shards. It is set before there is any tenant.
         self.join_cluster: Callable[[Tenant], Shard] | None = None
         self._storage: Storage | None = None
@@ -32,7 +42,8 @@ class Host:
 
     def tenant(self, name: str) -> Tenant:
         if name not in self.tenants:
-            tenant = self.tenants[name] = Tenant(name, self.epoch, self.limits, self.account, self._models)
+            files = self._files.of_tenant(name) if self._several_tenants else self._files
+            tenant = self.tenants[name] = Tenant(name, self.epoch, self.limits, self.account, self._models, files)
             tenant.use_storage(self._storage)
             tenant.containers.shard = self.join_cluster(tenant) if self.join_cluster else None
             tenant.account.reclaim = lambda size: _reclaim(tenant.account, [tenant], size)

@@ -13,6 +13,7 @@ from tensorsession.errors import DeadlineExceeded, InvalidArgument
 from tensorsession_server import jobs
 from tensorsession_server.engine.runner import Runner
 from tensorsession_server.kernels.context import SessionState
+from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.table import ModelTable
@@ -39,7 +40,13 @@ class Running(Protocol):
 
 class Session:
     def __init__(
-        self, session_id: str, containers: Containers, limits: Limits, lease: float, renew_interval: float | None
+        self,
+        session_id: str,
+        containers: Containers,
+        files: Files,
+        limits: Limits,
+        lease: float,
+        renew_interval: float | None,
     ) -> None:
         self.id = session_id
         self.lease = lease
@@ -52,7 +59,7 @@ class Session:
         self.account = Account("the session", limits.max_session_memory, "--max-session-memory", containers.account)
         self.account.charge(_SESSION_OVERHEAD)
         self.handles = HandleTable(self.account)
-        self.state = SessionState(self.account, self.handles, containers, ModelTable(self.account))
+        self.state = SessionState(self.account, self.handles, containers, ModelTable(self.account), files)
         self.runner = Runner(self.state, limits)
         self.tensor_arrays: dict[str, TensorArray] = {}
         self.private_map: StagingMap | None = None

@@ -14,6 +14,7 @@ from tensorsession._protocol.placement import session_prefix
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from tensorsession.v1.graph_pb2 import GraphDef
+from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.models.library import Library
@@ -33,13 +34,16 @@ _REMEMBERED_ENDINGS = 10_000
 
 
 class Tenant:
-    def __init__(self, name: str, epoch: int, limits: Limits, server_account: Account, models: ModelSettings) -> None:
+    def __init__(
+        self, name: str, epoch: int, limits: Limits, server_account: Account, models: ModelSettings, files: Files
+    ) -> None:
         self.name = name
         self.epoch = epoch
         self.limits = limits
         self.account = Account("the tenant", limits.max_tenant_memory, "--max-tenant-memory", server_account)
         self.containers = Containers(self.account, limits)
         self.models = Library(self.account, limits, models)
+        self.files = files
         self.replies = KeptReplies(self.account, limits.max_kept_replies)
         self.sessions: dict[str, Session] = {}
         self.peers: dict[str, Peer] = {}
@@ -81,6 +85,7 @@ class Tenant:
         session = Session(
             f"{prefix}{self.epoch:x}-{secrets.token_hex(16)}",  # the epoch tells a restart from any other end
             Containers(self.account, self.limits) if isolated else self.containers,
+            self.files,
             self.limits,
             lease or self.limits.idle_session_timeout,
             renew_interval or None,

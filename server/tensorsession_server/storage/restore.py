@@ -38,7 +38,7 @@ def restore_session(host: Host, document: Document) -> Session:
     tenant, session_id = host.tenant(text(document["tenant"])), text(document["session"])
     lease = fields.seconds(document["lease"])
     fields.require(lease and session_id not in tenant.sessions, "a session that cannot be")
-    session = Session(session_id, tenant.containers, host.limits, lease, None)
+    session = Session(session_id, tenant.containers, tenant.files, host.limits, lease, None)
     session.created = fields.seconds(document["created"])
     tenant.add_session(session)
     return session
