@@ -14,6 +14,7 @@ from tensorsession_server.engine.operations import DEAD, Operation, Value, dtype
 from tensorsession_server.engine.program import Function
 from tensorsession_server.engine.run import Run
 from tensorsession_server.kernels.array.basic import is_true
+from tensorsession_server.kernels.context import SessionState
 from tensorsession_server.kernels.registry import INDEX, PLAIN
 from tensorsession_server.memory.values import Ref
 
@@ -31,6 +32,23 @@ async def _call(function: Function, run: Run, arguments: list[Value]) -> list[Va
     if function.program.refs:
         return [result.read() if isinstance(result, Ref) else result for result in results]
     return results
+
+
+class Callback:
+    """The `GraphFunction` that a kernel is given."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    async def __call__(self, session: SessionState, arguments: list[Value]) -> list[Value]:
+        function = self.function
+        if len(arguments) != function.program.argument_count:
+            function.require_arity(len(arguments), len(function.program.results))
+        run = Run(session)
+        try:
+            return await _call(function, run, arguments)
+        finally:
+            run.close()
 
 
 class Invocation(Operation):

@@ -11,7 +11,7 @@ from tensorsession._protocol.dtypes import DType, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.attributes import INT, Attributes, Reader
 from tensorsession_server.kernels.context import Context
-from tensorsession_server.kernels.registry import BOOL, INDEX, Kernel, kernels
+from tensorsession_server.kernels.registry import BOOL, INDEX, GraphFunction, Kernel, kernels
 from tensorsession_server.memory.values import Ref
 
 MAX_OUTPUTS = 100_000
@@ -49,7 +49,9 @@ class Contract:
         self.has_data_inputs = any(role == "data" for _, role in self._inputs)
 
         self.supplied = {word.name for word in keywords} & {"node_name", "graph_version"}
-        self.readers = {word.name: Reader.of(hints[word.name]) for word in keywords if word.name not in self.supplied}
+        self.function_attributes = [word.name for word in keywords if hints[word.name] is GraphFunction]
+        unread = {*self.supplied, *self.function_attributes}
+        self.readers = {word.name: Reader.of(hints[word.name]) for word in keywords if word.name not in unread}
         self.defaults = {word.name: word.default for word in keywords if word.default is not word.empty}
 
         returned = hints["return"]
@@ -67,9 +69,24 @@ class Contract:
         return self._accepted.setdefault(stated, set())
 
     def output_count(self, attributes: Attributes, input_count: int) -> int:
-        name = self.kernel.outputs
-        if not self.returns_list or name is None:
+        names = self.kernel.outputs
+        if not self.returns_list or names is None:
             return self.fixed_outputs
+        if isinstance(names, str):
+            return self.fixed_outputs + self._length(names, attributes, input_count)
+        return sum(self._length(name, attributes, input_count) for name in names)
+
+    def first_port(self, output_name: str, attributes: Attributes, input_count: int) -> int:
+        """Where the outputs of that name begin."""
+        place, names = self.kernel.output_names.index(output_name), self.kernel.outputs
+        if not isinstance(names, tuple):
+            return place
+        return sum(self._length(name, attributes, input_count) for name in names[:place])
+
+    def _length(self, name: str | None, attributes: Attributes, input_count: int) -> int:
+        """Of the list of outputs that this attribute counts."""
+        if name is None:
+            return 1
         if name in attributes and attributes[name].WhichOneof("value") in ("list", None):
             count = len(attributes[name].list.type) or len(attributes[name].list.s)
         elif name not in attributes and name in ("N", "T"):  # they only repeat the inputs
@@ -80,7 +97,7 @@ class Contract:
             count = INT.read(attributes, name)
         if not 0 <= count <= MAX_OUTPUTS:
             raise InvalidArgument(f"attribute {name} must be from 0 to {MAX_OUTPUTS}, but is {count}", "BAD_ATTRIBUTE")
-        return self.fixed_outputs + count
+        return count
 
     def check_dtypes(self, dtypes: Sequence[DType | None], stated: DType | None) -> None:
         """Checks the inputs' dtypes, in which None stands for a reference. `stated` is attribute T."""

@@ -21,7 +21,7 @@ class Body:
         proto = graph_pb2.FunctionDef.FromString(library[name])
         self._name = name
         self._library = library
-        self._ops = {node.name: node.op for node in proto.node_def}
+        self._definitions = {node.name: node for node in proto.node_def}
         self._output_names: dict[str, tuple[str, ...]] = {}
         inputs = proto.signature.input_arg
         self.arguments = [(argument.name, 0) for argument in inputs]
@@ -33,6 +33,7 @@ class Body:
         self.nodes: dict[str, Node] = {}
         for node_proto in proto.node_def:
             _substitute(node_proto.attr, attributes)
+        for node_proto in proto.node_def:
             node = Node(node_proto, self._parse)
             if node.name in self.nodes or node.name in names:
                 raise malformed(node, f"function {quote(name)} has a node or an argument of this name already")
@@ -53,18 +54,22 @@ class Body:
         """Reads "argument", "node:output_name" or "node:output_name:index"."""
         name, _, rest = text.partition(":")
         output_name, _, index = rest.partition(":")
-        if name not in self._ops:
+        if name not in self._definitions:
             if rest not in ("", "0"):
                 raise self._malformed(f"{quote(text)} is no argument, and no output of a node in its body")
             return name, 0
         if not rest or rest.isdigit():
             return parse_output(text)
         port = parse_output(f"{name}:{index or 0}")[1]
-        names = self._outputs_of(self._ops[name])
+        source = self._definitions[name]
+        names = self._outputs_of(source.op)
         if len(names) < 2:
             return name, port
         if output_name not in names:
             raise self._malformed(f"node {quote(name)} has no output named {quote(output_name)}")
+        if contract := contract_of(source.op):
+            input_count = sum(not text.startswith("^") for text in source.input)
+            return name, contract.first_port(output_name, source.attr, input_count) + port
         return name, names.index(output_name) + port
 
     def _outputs_of(self, op: str) -> tuple[str, ...]:

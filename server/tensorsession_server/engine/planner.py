@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -93,6 +94,7 @@ class Planner:
                 operations[node.name] = bound[key]
             elif not is_supported(node.op, self._graph.functions):
                 self._missing.setdefault(node.op, scope + node.name)
+                self._find_missing_within(node, scope + node.name)
                 complete = False
             elif failure is None:
                 try:
@@ -107,11 +109,27 @@ class Planner:
             raise failure
         return layout.program(operations, self._max_depth)
 
+    def _find_missing_within(self, node: Node, name: str) -> None:
+        """Notes what the functions of an op that we lack would need."""
+        for role, value in node.proto().attr.items():
+            for reference in (value.func, *value.list.func):
+                if reference.name:
+                    with contextlib.suppress(*KERNEL_ERRORS):
+                        self._function(_Call(reference, f"{name}/{role}/"))
+
     def _bind(self, node: Node, name: str, ports: tuple[int, ...] | None) -> Operation:
         attributes, op, input_count = node.proto().attr, node.op, len(node.inputs)
         if contract := contract_of(op):
             self._named_nodes += "node_name" in contract.supplied
-            return KernelCall(name, contract, attributes, input_count, self._graph)
+            operation = KernelCall(name, contract, attributes, input_count, self._graph)
+            if keywords := contract.function_attributes:
+                given = self._functions(
+                    [_Call(FUNCTION.read(attributes, each), f"{name}/{each}/") for each in keywords]
+                )
+                callbacks = dict(zip(keywords, map(calls.Callback, given), strict=True))
+                operation.function = functools.partial(operation.function, **callbacks)
+                operation.depth = 1 + max(function.program.depth for function in given)
+            return operation
         kind = KINDS.get(op)
         if kind is None or kind is Kind.CALL:
             reference = FUNCTION.read(attributes, "f") if kind else graph_pb2.NameAttrList(name=op, attr=attributes)

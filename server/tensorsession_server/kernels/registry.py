@@ -17,13 +17,15 @@ runs. It may be `async` if it can wait. Any other kernel is pure: it may be fold
 
 Attributes are keyword-only, with TensorFlow's names and defaults. One that the kernel does not name is ignored.
 Their annotations: int, float, bool, str, bytes, Literal[...], DType, Shape, Array, `tuple[X, ...]` of these, and
-`X | None` for one that may be left out. The keyword `node_name: str` gets the node's name, with the path of its
-call site if it is in a function, and `graph_version: int` gets the graph's producer version, or 0.
+`X | None` for one that may be left out. A `GraphFunction` is a function of the graph's library, ready to call. The
+keyword `node_name: str` gets the node's name, with the path of its call site if it is in a function, and
+`graph_version: int` gets the graph's producer version, or 0.
 
 The return annotation gives the outputs: None, one value, a `tuple` of them, or a `list`, for which `outputs=` names
-the attribute that holds their count, types or names. A tuple may end in such a list. A NumPy scalar will do for an
-array of rank 0. A `Ref` in the annotation makes a reference edge. Kernels run with NumPy's warnings off, and the
-engine adds the node to any error.
+the attribute that holds their count, types or names. A tuple may end in such a list. An op with other lists among its
+outputs returns one flat list, and `outputs=` is a tuple: for each of `output_names` such an attribute, or None for a
+single tensor. A NumPy scalar will do for an array of rank 0. A `Ref` in the annotation makes a reference edge. Kernels
+run with NumPy's warnings off, and the engine adds the node to any error.
 """
 
 from __future__ import annotations
@@ -34,13 +36,16 @@ import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeAlias, TypeVar, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorsession._protocol.dtypes import BFLOAT16, STRING
 from tensorsession._protocol.dtypes import DType as DType
+
+if TYPE_CHECKING:
+    from tensorsession_server.kernels.context import SessionState
 
 Array: TypeAlias = Annotated[NDArray[Any], "data"]
 Index: TypeAlias = Annotated[NDArray[Any], "index"]
@@ -50,6 +55,13 @@ AnyArray: TypeAlias = Annotated[NDArray[Any], "any"]
 Shape: TypeAlias = Annotated[tuple[int | None, ...] | None, "shape"]
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class GraphFunction(Protocol):
+    """It may be kept and called after the run that gave it has ended. Each call is a run of its own."""
+
+    async def __call__(self, session: SessionState, arguments: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Empties `arguments`."""
 
 
 def _dtypes(names: str) -> frozenset[DType]:
@@ -77,7 +89,7 @@ class Kernel:
     # What its `Array` inputs may be. None is anything, resources and variants too.
     dtypes: Collection[DType] | None
     # For a kernel that returns a list: the attribute that holds the count, or the types, of its outputs.
-    outputs: str | None
+    outputs: str | tuple[str | None, ...] | None
     # TensorFlow's names for the outputs, by which function bodies refer to them. Needed if there are several.
     output_names: tuple[str, ...]
     # The dtypes for which the kernel is exactly this ufunc, so that a plan may call that in its place.
@@ -104,7 +116,7 @@ _KERNELS: dict[str, Kernel] = {}
 def kernel(
     *ops: str,
     dtypes: Collection[DType] | None = None,
-    outputs: str | None = None,
+    outputs: str | tuple[str | None, ...] | None = None,
     output_names: tuple[str, ...] = (),
     ufuncs: Mapping[DType, np.ufunc] | None = None,
     blocks: bool = True,
