@@ -10,6 +10,10 @@ class Beside:
     def __init__(self, remote, local):
         self.remote, self.local = remote, local
 
+    def run(self, operations):
+        self.local.run(operations)
+        self.remote.run(operations)
+
     def same(self, *fetches, feeds=None):
         """TensorFlow's values, which the server must give too. Sparse and ragged tensors may be among them."""
         flat = tf.nest.flatten(fetches, expand_composites=True)

@@ -7,9 +7,8 @@ import math
 
 import numpy as np
 
-from tensorsession.errors import InvalidArgument
+from tensorsession.errors import InvalidArgument, OutOfRange
 from tensorsession_server.kernels.arrays import (
-    axis_in,
     per_axis,
     require_min_rank,
     require_rank,
@@ -36,7 +35,10 @@ def string_join(first: Array, *rest: Array, separator: bytes = b"") -> Array:
 
 @kernel("ReduceJoin", dtypes=STRINGS)
 def reduce_join(inputs: Array, reduction_indices: Index, *, keep_dims: bool = False, separator: bytes = b"") -> Array:
-    axes = [axis_in(axis, inputs.ndim) for axis in per_axis(reduction_indices.reshape(-1), "reduction_indices")]
+    axes = per_axis(reduction_indices.reshape(-1), "reduction_indices")
+    if not all(-inputs.ndim <= axis < inputs.ndim for axis in axes):
+        raise OutOfRange(f"reduction_indices is {axes}, but the input has rank {inputs.ndim}")  # TensorFlow's status
+    axes = [axis % inputs.ndim for axis in axes]
     if len(set(axes)) != len(axes):
         raise InvalidArgument(f"reduction_indices names an axis twice: {axes}")
     kept = [axis for axis in range(inputs.ndim) if axis not in axes]

@@ -1,0 +1,1 @@
+"""Ops on sparse tensors, each of which is three tensors: indices, values and a dense shape."""
