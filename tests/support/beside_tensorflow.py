@@ -10,9 +10,9 @@ class Beside:
     def __init__(self, remote, local):
         self.remote, self.local = remote, local
 
-    def run(self, operations):
-        self.local.run(operations)
-        self.remote.run(operations)
+    def run(self, operations, feeds=None):
+        self.local.run(operations, feeds)
+        self.remote.run(operations, feeds)
 
     def same(self, *fetches, feeds=None):
         """TensorFlow's values, which the server must give too. Sparse and ragged tensors may be among them."""

@@ -1,7 +1,8 @@
-"""Queues of tuples of tensors: first in first out, or shuffled."""
+"""Queues of tuples of tensors: first in first out, by priority, or shuffled."""
 
 from __future__ import annotations
 
+import bisect
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -33,11 +34,17 @@ class QueueSpec:
     min_after_dequeue: int = 0
     # (0, 0) is a random seed.
     seeds: tuple[int, int] = (0, 0)
+    # The element whose first component is least leaves first.
+    priority: bool = False
 
 
 class _Batch(NamedTuple):
     count_wanted: int
     may_be_short: bool
+
+
+def _priority(element: Element) -> int:
+    return int(element[0])
 
 
 class Queue(Resource, kind="queue"):
@@ -78,6 +85,7 @@ class Queue(Resource, kind="queue"):
             "min_after_dequeue": spec.min_after_dequeue,
             "seeds": spec.seeds,
             "shuffler": self.shuffler and self.shuffler.getstate()[1],
+            "priority": spec.priority,
             "closed": self.closed,
             "entries": list(self.elements),
         }
@@ -92,6 +100,7 @@ class Queue(Resource, kind="queue"):
             shuffle=document["shuffler"] is not None,
             min_after_dequeue=fields.integer(document["min_after_dequeue"]),
             seeds=fields.row(fields.integer, fields.integer)(document["seeds"]),
+            priority=fields.flag(document.get("priority", False)),
         )
         queue = cls(source.account, source.containers.waiting_room, source.name, spec)
         if queue.shuffler is not None:
@@ -111,8 +120,7 @@ class Queue(Resource, kind="queue"):
             raise self._closed_to_producers()
         hold_elements(self._account, elements)
         if not self._producers and self._has_room_for(len(elements)):
-            self.elements.extend(elements)
-            self._settle()
+            self.admit(elements)
             return
         pending = deque(elements)
         try:
@@ -122,6 +130,11 @@ class Queue(Resource, kind="queue"):
                 await waiter.outcome(undo=let_stand)
         finally:
             release_elements(self._account, pending)
+
+    def admit(self, elements: Sequence[Element]) -> None:
+        """Takes over elements that are on the ledger already, whatever the capacity."""
+        self._add(elements)
+        self._settle()
 
     async def take(self, count: int, *, may_be_short: bool = False) -> list[Element]:
         """Waits for `count` elements, which the caller must then `commit` or `give_back`."""
@@ -142,6 +155,8 @@ class Queue(Resource, kind="queue"):
             release_elements(self._account, taken)
         else:
             self.elements.extendleft(reversed(taken))
+            if self.spec.priority:
+                self._sort()
             self._settle()
 
     async def close(self, *, cancel_pending_enqueues: bool) -> None:
@@ -152,6 +167,9 @@ class Queue(Resource, kind="queue"):
             return
         if self.closed and not cancel_pending_enqueues:
             raise self._closed_to_producers()
+        self.close_now()
+
+    def close_now(self) -> None:
         self.closed = True
         self._settle()
 
@@ -175,6 +193,18 @@ class Queue(Resource, kind="queue"):
             capacity += self._consumers.first.want.count_wanted
         return capacity < 0 or len(self.elements) + count <= capacity
 
+    def _add(self, elements: Sequence[Element]) -> None:
+        if self.spec.priority and len(elements) <= len(self.elements) // 32:
+            for element in elements:
+                bisect.insort(self.elements, element, key=_priority)
+            return
+        self.elements.extend(elements)
+        if self.spec.priority:
+            self._sort()
+
+    def _sort(self) -> None:
+        self.elements = deque(sorted(self.elements, key=_priority))
+
     def _remove(self, count: int) -> list[Element]:
         elements, taken = self.elements, []
         for _ in range(count):
@@ -197,7 +227,7 @@ class Queue(Resource, kind="queue"):
         if pending is None:
             self.closed = True
         while pending and self._has_room_for(1):
-            self.elements.append(pending.popleft())
+            self._add([pending.popleft()])
         if not pending:
             producer.serve(None)
         return not pending

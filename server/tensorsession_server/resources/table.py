@@ -29,12 +29,30 @@ class Entries(NamedTuple):
     size: int = 0
 
 
+class Buckets(NamedTuple):
+    """The settings of a dense hash table."""
+
+    empty_key: Array
+    deleted_key: Array | None
+    initial_count: int
+    max_load: float
+
+
 @dataclass(frozen=True)
 class TableSpec:
     key_dtype: DType
     value_dtype: DType
     value_shape: tuple[int, ...]
     mutable: bool
+    buckets: Buckets | None = None
+
+    @property
+    def key_shape(self) -> tuple[int, ...]:
+        return () if self.buckets is None else self.buckets.empty_key.shape
+
+    @property
+    def reserved_keys(self) -> list[Array]:
+        return [] if self.buckets is None else [key for key in self.buckets[:2] if key is not None]
 
 
 class Table(Resource, kind="table"):
@@ -48,6 +66,7 @@ class Table(Resource, kind="table"):
         self.lock = asyncio.Lock()
         self._account = account
         self._destroyed = False
+        account.hold_all(spec.reserved_keys)
 
     def store(self, entries: Entries) -> None:
         if self._destroyed:
@@ -65,7 +84,10 @@ class Table(Resource, kind="table"):
     @classmethod
     def restore(cls, document: Document, source: Source) -> Table:
         dtypes = fields.dtype(document["key_dtype"]), fields.dtype(document["value_dtype"])
-        spec = TableSpec(*dtypes, fields.shape(document["value_shape"]), fields.flag(document["mutable"]))
+        settings = fields.row(source.tensor, fields.maybe(source.tensor), fields.between(1, 2**63), float)
+        buckets = Buckets(*settings(document["buckets"])) if document.get("buckets") else None
+        fields.require(buckets is None or 0 < buckets.max_load < 1, "a load factor out of range")
+        spec = TableSpec(*dtypes, fields.shape(document["value_shape"]), fields.flag(document["mutable"]), buckets)
         table = cls(source.account, source.name, spec)
         layers = tuple(Layer(*fields.many(source.tensor)(entry)) for entry in document["entries"])
         table.store(Entries(layers, fields.length(document["size"])))
@@ -73,4 +95,5 @@ class Table(Resource, kind="table"):
 
     def destroy(self) -> None:
         self.store(Entries())
+        self._account.release_all(self.spec.reserved_keys)
         self._destroyed = True

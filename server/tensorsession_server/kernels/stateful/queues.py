@@ -1,4 +1,4 @@
-"""The FIFO, padding FIFO and random shuffle queue ops."""
+"""The FIFO, padding FIFO, priority and random shuffle queue ops."""
 
 from __future__ import annotations
 
@@ -11,19 +11,31 @@ from tensorsession._protocol.dtypes import dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels import work
-from tensorsession_server.kernels.arrays import require_min_rank, sole_int, zeros
+from tensorsession_server.kernels.arrays import INT64, require_min_rank, require_shape, sole_int, zeros
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.registry import AnyArray, DType, Index, Shape, kernel
 from tensorsession_server.kernels.stateful.joining import stacked
-from tensorsession_server.kernels.stateful.resources import handle_to, lookup_or_create, name_from_attributes, resolve
+from tensorsession_server.kernels.stateful.references import (
+    MakeHandle,
+    both_forms,
+    handle_makers,
+    reference_to,
+    resolve_either,
+)
+from tensorsession_server.kernels.stateful.resources import (
+    lookup_or_create,
+    name_from_attributes,
+    name_in,
+)
 from tensorsession_server.memory.values import compact
 from tensorsession_server.resources.elements import ENTRY_OVERHEAD, Element, rows
 from tensorsession_server.resources.queue import Queue, QueueSpec
+from tensorsession_server.resources.resource_name import ResourceName
 from tensorsession_server.resources.shapes import compatible, describe, is_known
 
 
-def _open(context: Context, spec: QueueSpec, container: str, shared_name: str, node_name: str) -> AnyArray:
-    _check_spec(spec)
+def _open(context: Context, spec: QueueSpec, container: str, shared_name: str, node_name: str) -> ResourceName:
+    check_spec(spec)
     name = name_from_attributes(Queue, container, shared_name, node_name)
     room = context.session.containers.waiting_room
     existing = lookup_or_create(context, Queue, name, lambda account: Queue(account, room, name.name, spec)).spec
@@ -32,7 +44,7 @@ def _open(context: Context, spec: QueueSpec, container: str, shared_name: str, n
             has, wants = getattr(existing, field.name), getattr(spec, field.name)
             if has != wants and not _is_tolerated(field.name, existing, spec):
                 raise InvalidArgument(f"{name} has {field.name} {has}, but this node asks for {wants}")
-    return handle_to(name)
+    return name
 
 
 def _is_tolerated(difference: str, existing: QueueSpec, wanted: QueueSpec) -> bool:
@@ -41,7 +53,7 @@ def _is_tolerated(difference: str, existing: QueueSpec, wanted: QueueSpec) -> bo
     return difference == "seeds" and not any(wanted.seeds)
 
 
-def _check_spec(spec: QueueSpec) -> None:
+def check_spec(spec: QueueSpec) -> None:
     count = len(spec.component_types)
     if not count:
         raise InvalidArgument("a queue needs at least one of component_types")
@@ -58,55 +70,69 @@ def _check_spec(spec: QueueSpec) -> None:
         )
 
 
-def _register_fifo(op: str, padding: bool) -> None:
+def _register_ordered(op: str, make_handle: MakeHandle, *, padding: bool = False, priority: bool = False) -> None:
     @kernel(op)
-    def fifo_queue(
+    def ordered_queue(
+        context: Context,
+        *,
+        node_name: str,
+        component_types: tuple[DType, ...] = (),
+        shapes: tuple[Shape, ...] = (),
+        capacity: int = -1,
+        container: str = "",
+        shared_name: str = "",
+    ) -> AnyArray:
+        if priority:
+            component_types, shapes = (INT64, *component_types), shapes and ((), *shapes)
+        spec = QueueSpec(component_types, shapes, max(capacity, -1), padding=padding, priority=priority)
+        return make_handle(_open(context, spec, container, shared_name, node_name))
+
+
+def _register_shuffled(op: str, make_handle: MakeHandle) -> None:
+    @kernel(op)
+    def random_shuffle_queue(
         context: Context,
         *,
         node_name: str,
         component_types: tuple[DType, ...],
         shapes: tuple[Shape, ...] = (),
         capacity: int = -1,
+        min_after_dequeue: int = 0,
+        seed: int = 0,
+        seed2: int = 0,
         container: str = "",
         shared_name: str = "",
     ) -> AnyArray:
-        spec = QueueSpec(component_types, shapes, max(capacity, -1), padding=padding)
-        return _open(context, spec, container, shared_name, node_name)
+        spec = QueueSpec(
+            component_types,
+            shapes,
+            max(capacity, -1),
+            shuffle=True,
+            min_after_dequeue=min_after_dequeue,
+            seeds=(seed, seed2),
+        )
+        return make_handle(_open(context, spec, container, shared_name, node_name))
 
 
-_register_fifo("FIFOQueueV2", padding=False)
-_register_fifo("PaddingFIFOQueueV2", padding=True)
+for _form in handle_makers("FIFOQueue"):
+    _register_ordered(*_form)
+for _form in handle_makers("PaddingFIFOQueue"):
+    _register_ordered(*_form, padding=True)
+for _form in handle_makers("PriorityQueue"):
+    _register_ordered(*_form, priority=True)
+for _form in handle_makers("RandomShuffleQueue"):
+    _register_shuffled(*_form)
 
 
-@kernel("RandomShuffleQueueV2")
-def random_shuffle_queue(
-    context: Context,
-    *,
-    node_name: str,
-    component_types: tuple[DType, ...],
-    shapes: tuple[Shape, ...] = (),
-    capacity: int = -1,
-    min_after_dequeue: int = 0,
-    seed: int = 0,
-    seed2: int = 0,
-    container: str = "",
-    shared_name: str = "",
-) -> AnyArray:
-    spec = QueueSpec(
-        component_types,
-        shapes,
-        max(capacity, -1),
-        shuffle=True,
-        min_after_dequeue=min_after_dequeue,
-        seeds=(seed, seed2),
-    )
-    return _open(context, spec, container, shared_name, node_name)
+@kernel("FakeQueue")
+def as_reference(context: Context, resource: AnyArray) -> AnyArray:
+    return reference_to(name_in(resource, Queue))
 
 
 def _queue(context: Context, handle: AnyArray, dtypes: tuple[DType, ...], timeout_ms: int) -> Queue:
     if timeout_ms != -1:
         raise InvalidArgument("timeout_ms must be -1, as in TensorFlow; give the run a timeout instead")
-    queue = resolve(context, handle, Queue)
+    queue = resolve_either(context, handle, Queue)
     if dtypes != queue.spec.component_types:
         has, wants = (", ".join(map(dtype_name, types[:20])) for types in (queue.spec.component_types, dtypes))
         raise InvalidArgument(f"queue {quote(queue.name)} holds ({has}), but the op has ({wants})")
@@ -114,6 +140,8 @@ def _queue(context: Context, handle: AnyArray, dtypes: tuple[DType, ...], timeou
 
 
 def _require_shapes(queue: Queue, components: Sequence[AnyArray], leading: tuple[int, ...]) -> None:
+    if queue.spec.priority:
+        require_shape(components[0], leading, "the priority")
     for position, component in enumerate(components):
         shape = queue.spec.shapes[position] if queue.spec.shapes else component.shape[len(leading) :]
         assert shape is not None
@@ -124,14 +152,14 @@ def _require_shapes(queue: Queue, components: Sequence[AnyArray], leading: tuple
             )
 
 
-@kernel("QueueEnqueueV2")
+@kernel(*both_forms("QueueEnqueue"))
 async def enqueue(context: Context, handle: AnyArray, *components: AnyArray, timeout_ms: int = -1) -> None:
     queue = _queue(context, handle, tuple(component.dtype for component in components), timeout_ms)
     _require_shapes(queue, components, ())
     await queue.enqueue([tuple(map(compact, components))])
 
 
-@kernel("QueueEnqueueManyV2")
+@kernel(*both_forms("QueueEnqueueMany"))
 async def enqueue_many(context: Context, handle: AnyArray, *components: AnyArray, timeout_ms: int = -1) -> None:
     queue = _queue(context, handle, tuple(component.dtype for component in components), timeout_ms)
     require_min_rank(components[0], 1, "component 0")
@@ -142,7 +170,7 @@ async def enqueue_many(context: Context, handle: AnyArray, *components: AnyArray
         await queue.enqueue(list(zip(*map(rows, components), strict=True)))
 
 
-@kernel("QueueDequeueV2", outputs="component_types")
+@kernel(*both_forms("QueueDequeue"), outputs="component_types")
 async def dequeue(
     context: Context, handle: AnyArray, *, component_types: tuple[DType, ...], timeout_ms: int = -1
 ) -> list[AnyArray]:
@@ -168,43 +196,46 @@ def _batch(spec: QueueSpec, elements: list[Element]) -> list[AnyArray]:
     return batch
 
 
+async def take_batch(context: Context, queue: Queue, count: int, *, may_be_short: bool) -> list[AnyArray]:
+    if count < 0:
+        raise InvalidArgument(f"cannot dequeue {count} elements")
+    if not queue.spec.shapes:
+        raise InvalidArgument(f"queue {quote(queue.name)} was made with no shapes, so it cannot give a batch")
+    taken = await queue.take(count, may_be_short=may_be_short) if count else []
+    try:
+        batch = await work.compute(
+            context.session.account, len(taken) * ENTRY_OVERHEAD, lambda: _batch(queue.spec, taken)
+        )
+    except BaseException:
+        queue.give_back(taken)
+        raise
+    queue.commit(taken)
+    return batch
+
+
 def _register_dequeue_batch(op: str, may_be_short: bool) -> None:
-    @kernel(op, outputs="component_types")
+    @kernel(*both_forms(op), outputs="component_types")
     async def dequeue_batch(
         context: Context, handle: AnyArray, n: Index, *, component_types: tuple[DType, ...], timeout_ms: int = -1
     ) -> list[AnyArray]:
         queue = _queue(context, handle, component_types, timeout_ms)
-        count = sole_int(n, "n")
-        if count < 0:
-            raise InvalidArgument(f"cannot dequeue {count} elements")
-        if not queue.spec.shapes:
-            raise InvalidArgument(f"queue {quote(queue.name)} was made with no shapes, so it cannot give a batch")
-        taken = await queue.take(count, may_be_short=may_be_short) if count else []
-        try:
-            batch = await work.compute(
-                context.session.account, len(taken) * ENTRY_OVERHEAD, lambda: _batch(queue.spec, taken)
-            )
-        except BaseException:
-            queue.give_back(taken)
-            raise
-        queue.commit(taken)
-        return batch
+        return await take_batch(context, queue, sole_int(n, "n"), may_be_short=may_be_short)
 
 
-_register_dequeue_batch("QueueDequeueManyV2", may_be_short=False)
-_register_dequeue_batch("QueueDequeueUpToV2", may_be_short=True)
+_register_dequeue_batch("QueueDequeueMany", may_be_short=False)
+_register_dequeue_batch("QueueDequeueUpTo", may_be_short=True)
 
 
-@kernel("QueueCloseV2")
+@kernel(*both_forms("QueueClose"))
 async def close(context: Context, handle: AnyArray, *, cancel_pending_enqueues: bool = False) -> None:
-    await resolve(context, handle, Queue).close(cancel_pending_enqueues=cancel_pending_enqueues)
+    await resolve_either(context, handle, Queue).close(cancel_pending_enqueues=cancel_pending_enqueues)
 
 
-@kernel("QueueIsClosedV2")
+@kernel(*both_forms("QueueIsClosed"))
 def is_closed(context: Context, handle: AnyArray) -> AnyArray:
-    return np.array(resolve(context, handle, Queue).closed)
+    return np.array(resolve_either(context, handle, Queue).closed)
 
 
-@kernel("QueueSizeV2")
+@kernel(*both_forms("QueueSize"))
 def size(context: Context, handle: AnyArray) -> AnyArray:
-    return np.array(resolve(context, handle, Queue).size(), np.int32)
+    return np.array(resolve_either(context, handle, Queue).size(), np.int32)
