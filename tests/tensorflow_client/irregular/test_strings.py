@@ -176,6 +176,7 @@ def test_unicode(both):
             for text in (b"\xff\xfea\0b\0", b"\xfe\xff\0a", b"\0a\0")
         ],
         tf.strings.unicode_transcode(broken, "ISO-8859-1", "UTF-8"),
+        tf.strings.unicode_script([-1, 0x378, 0xD800, 0x110000, *map(ord, "a1 é\u0301Σж中かカ한אبक😀𐰀")]),
         tf.strings.unicode_decode("é", "US-ASCII"),
         tf.strings.unicode_encode([65, -1, 0x110000], "UTF-8", "ignore"),
     )

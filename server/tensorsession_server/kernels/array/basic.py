@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 import numpy as np
 
 from tensorsession._protocol.dtypes import STRING, dtype_name
@@ -41,6 +43,7 @@ def no_op() -> None:
 
 
 @kernel("Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", constant_time=True)
+@kernel("DeepCopy", "GuaranteeConst", "DebugGradientIdentity", constant_time=True)
 def identity(value: Array) -> Array:
     return value
 
@@ -71,6 +74,16 @@ def is_true(value: Array) -> bool:
 @kernel("ToBool", dtypes=PLAIN, constant_time=True)
 def to_bool(value: Array) -> Mask:
     return np.array(is_true(value))
+
+
+@kernel("Timestamp", changes_state=False)
+def timestamp(context: Context) -> AnyArray:
+    return np.array(time.time())
+
+
+@kernel("DeviceIndex")
+def device_index(*, device_names: tuple[str, ...]) -> AnyArray:
+    return np.array((*device_names, "CPU").index("CPU"), np.int32)
 
 
 @kernel("Assert")

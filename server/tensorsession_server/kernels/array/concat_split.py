@@ -80,6 +80,11 @@ def concat_v2(first: Array, second: AnyArray, *rest: AnyArray) -> Array:
     return _concatenate(values, axis)
 
 
+@kernel("ParallelConcat")
+def parallel_concat(first: Array, *rest: Array) -> Array:
+    return _concatenate((first, *rest), np.array(0))
+
+
 @kernel("ConcatOffset", dtypes=INDEX, outputs="N")
 def concat_offset(concat_dim: Index, first: Array, *rest: Array) -> list[Array]:
     """Where each input of a concatenation begins in its result."""

@@ -196,6 +196,7 @@ def _register_tensor_scatter(op: str, combine: np.ufunc | None, dtypes: frozense
 
 _register_tensor_scatter("TensorScatterUpdate", None, PLAIN)
 _register_tensor_scatter("TensorScatterAdd", np.add, NUMERIC | BOOL)
+_register_tensor_scatter("ScatterNdNonAliasingAdd", np.add, NUMERIC | BOOL)
 _register_tensor_scatter("TensorScatterSub", np.subtract, NUMERIC)
 _register_tensor_scatter("TensorScatterMin", np.minimum, REAL | BOOL)
 _register_tensor_scatter("TensorScatterMax", np.maximum, REAL | BOOL)

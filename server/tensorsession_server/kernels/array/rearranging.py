@@ -19,7 +19,7 @@ from tensorsession_server.kernels.arrays import (
     reshaped,
     zeros,
 )
-from tensorsession_server.kernels.registry import INDEX, PLAIN, Array, Index, kernel
+from tensorsession_server.kernels.registry import INDEX, PLAIN, Array, Index, Mask, kernel
 
 
 @kernel("Transpose", constant_time=True)
@@ -53,6 +53,12 @@ def reverse(tensor: Array, axis: Index) -> Array:
     if len(set(axes)) < len(axes):
         raise InvalidArgument(f"axis may name each axis once, but is {axis.tolist()}")
     return np.flip(tensor, tuple(axes)) if axes else tensor
+
+
+@kernel("Reverse", constant_time=True)
+def reverse_where(tensor: Array, dims: Mask) -> Array:
+    require_shape(dims, (tensor.ndim,), "dims")
+    return reverse(tensor, np.flatnonzero(dims))
 
 
 @kernel("ReverseSequence")
@@ -135,6 +141,21 @@ def batch_to_space(value: Array, block_shape: Index, crops: Index) -> Array:
         paired = [axis for block in range(rank) for axis in (rank + 1 + block, block)]
         value = reshaped(value, (*blocks, batch, *counts, math.prod(rest))).transpose(rank, *paired, -1)
     return reshaped(value, (batch, *space, *rest))[tuple(window)]
+
+
+def _square_block(value: Array, block_size: int) -> Array:
+    _channels_last_image(value, block_size, "NHWC")
+    return np.array([block_size] * 2)
+
+
+@kernel("SpaceToBatch", dtypes=PLAIN)
+def image_to_batch(value: Array, paddings: Index, *, block_size: int) -> Array:
+    return space_to_batch(value, _square_block(value, block_size), paddings)
+
+
+@kernel("BatchToSpace", dtypes=PLAIN)
+def batch_to_image(value: Array, crops: Index, *, block_size: int) -> Array:
+    return batch_to_space(value, _square_block(value, block_size), crops)
 
 
 def _channels_last_image(value: Array, block_size: int, data_format: str) -> Array:

@@ -148,6 +148,16 @@ def top_k_v2(value: Array, k: AnyArray, *, index_type: DType = INT32) -> tuple[A
     return top_k(value, k=scalar_int(k, "k"), index_type=index_type)
 
 
+@kernel("NthElement", dtypes=REAL)
+def nth_element(value: Array, n: Index, *, reverse: bool = False) -> Array:
+    require_min_rank(value, 1, "input")
+    place, width = scalar_int(n, "n"), value.shape[-1]
+    if not 0 <= place < width:
+        raise InvalidArgument(f"n is {place}, but must be in [0, {width})")
+    place = width - 1 - place if reverse else place
+    return np.partition(widened(value), place)[..., place].astype(value.dtype)
+
+
 @kernel("InTopK")
 def in_top_k(predictions: AnyArray, targets: Index, *, k: int) -> Array:
     """False for a target that is out of range, and for a row with a prediction that is not finite."""
