@@ -109,16 +109,18 @@ def read_source(source: Any) -> Array | None:
             return np.frombuffer(file.read(), np.uint8)
     except (OSError, ValueError) as error:
         raise (NotFound if isinstance(error, FileNotFoundError) else InvalidArgument)(
-            f"cannot read {os.fspath(source)!r} here: {getattr(error, 'strerror', error)}; for a file in the server's "
-            "--model-dir, pass name="
+            f"cannot read {os.fspath(source)!r} here: {getattr(error, 'strerror', error)}; for a file or a "
+            "SavedModel in the server's --model-dir, pass name="
         ) from None
 
 
-def load(kind: type[M], client: Client, content: Array | None, name: str | None, timeout: float | None) -> Op[M]:
+def load(
+    kind: type[M], client: Client, content: Array | None, name: str | None, signature: str, timeout: float | None
+) -> Op[M]:
     if (content is None) == (name is None):
         raise InvalidArgument("load_model takes either a path or bytes to send, or name= for a file of the server's")
     yield from client.freeing_first()
-    request = m.LoadModel(content, None if name is None else text(name, "name"))
+    request = m.LoadModel(content, None if name is None else text(name, "name"), text(signature, "signature"))
     return kind(client, (yield client.call(request, duration(timeout))))
 
 
@@ -132,7 +134,7 @@ def close(self: ModelBase) -> Op[None]:
 
 
 class Model(ModelBase):
-    """An ONNX model on the server, from `Session.load_model`.
+    """A model on the server, from `Session.load_model`.
 
     Calling it, as in `model({"past.0": handle}, input_ids=ids)`, runs nothing: it gives a dict with a graph value for
     each output. An input is an array, a handle or a graph value. The model is unloaded by `close`, at the end of a

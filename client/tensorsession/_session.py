@@ -211,15 +211,21 @@ class Session(SessionBase):
         return Execution(self._pending).block(_maps.open_map(StagingMap, self._client, *settings))
 
     def load_model(
-        self, source: _models.Source | None = None, *, name: str | None = None, timeout: float | None = None
+        self,
+        source: _models.Source | None = None,
+        *,
+        name: str | None = None,
+        signature: str = "serving_default",
+        timeout: float | None = None,
     ) -> Model:
-        """Loads an ONNX model, which is shared with the tenant's other sessions that load the same one.
+        """Loads a model, which is shared with the tenant's other sessions that load the same one.
 
-        `source` is the path or the bytes of a file here, which is sent. Or else `name` is that of a file in the
-        server's `--model-dir`, such as "gpt2/model.onnx".
+        `source` is the path or the bytes of an ONNX file here, which is sent. Or else `name` is that of a file in the
+        server's `--model-dir`, such as "gpt2/model.onnx", or of a SavedModel's folder there. `signature` says which of
+        a SavedModel's functions to call.
         """
         return Execution(self._pending).block(
-            _models.load(Model, self._client, _models.read_source(source), name, timeout)
+            _models.load(Model, self._client, _models.read_source(source), name, signature, timeout)
         )
 
     def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:

@@ -67,11 +67,16 @@ class Session(_session.SessionBase):
         return await Execution(self._pending).run(_maps.open_map(StagingMap, self._client, *settings))
 
     async def load_model(
-        self, source: _models.Source | None = None, *, name: str | None = None, timeout: float | None = None
+        self,
+        source: _models.Source | None = None,
+        *,
+        name: str | None = None,
+        signature: str = "serving_default",
+        timeout: float | None = None,
     ) -> Model:
         """As `tensorsession.Session.load_model`."""
         content = await asyncio.to_thread(_models.read_source, source)
-        return await Execution(self._pending).run(_models.load(Model, self._client, content, name, timeout))
+        return await Execution(self._pending).run(_models.load(Model, self._client, content, name, signature, timeout))
 
     async def close(self) -> None:
         """As `tensorsession.Session.close`."""

@@ -65,12 +65,12 @@ def test_missing_ops_are_listed_together_before_any_node_runs(session):
         node("count", "VariableV2", dtype=np.dtype("int32")),
         node("set", "Assign", "count", "one", validate_shape=False),
         node("is_set", "IsVariableInitialized", "count"),
-        node("file", "ReadFile", "set"),
+        node("file", "ImmutableConst", "set"),
         calling("call", "PartitionedCall", "file", f="inner"),
     ]
     session.extend(library_graph([inner], *nodes))
 
-    with pytest.raises(ts.errors.Unimplemented, match=r"Frobnicate \(node 'call/deep'\), ReadFile .*server's files"):
+    with pytest.raises(ts.errors.Unimplemented, match=r"Frobnicate \(node 'call/deep'\), ImmutableConst .*server's"):
         session.run(["call"])
     assert not session.run(["is_set"]).outputs[0]
 

@@ -165,7 +165,7 @@ def test_the_operators_models_are_found_by_name_and_only_within_their_directory(
             with pytest.raises(errors.InvalidArgument, match="within --model-dir"):
                 session.load_model(name=name)
         for name in ("link.onnx", "up/outside.onnx", "absent.onnx", "sums", "a" * 5000):
-            with pytest.raises(errors.NotFound, match="has no file"):
+            with pytest.raises(errors.NotFound, match="has no model"):
                 session.load_model(name=name)
         with pytest.raises(errors.FailedPrecondition, match="--no-client-models"):
             session.load_model(tmp_path / "outside.onnx")
@@ -195,12 +195,13 @@ def test_a_bad_setting_keeps_the_server_from_starting(flags, message):
 def test_without_the_extra_a_load_says_what_to_install(start_server, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['onnxruntime'] = None\n")
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.getenv("PYTHONPATH")])])}
-    with ts.connect(start_server(env=env).target) as session:
+    with ts.connect(start_server("--model-dir", tmp_path, env=env).target) as session:
         held = session.put(X)
         with pytest.raises(errors.FailedPrecondition, match=r"tensorsession\[onnx\]"):
             session.load_model(accumulator().SerializeToString())
         assert session.get(held).tolist() == X.tolist()
-    assert "tensorsession[onnx]" in run_cli("serve", "--listen", "127.0.0.1:0", "--model-dir", tmp_path, env=env).stderr
+        with pytest.raises(errors.FailedPrecondition, match=r"tensorsession\[onnx\]"):
+            session.load_model(name="sitecustomize.py")
 
 
 def test_models_survive_restarts_even_one_that_cannot_load_them(tmp_path):

@@ -40,7 +40,7 @@ def item(proto, **fields):
     return {"fields": [{"tensor": proto}], **fields}
 
 
-def request_for(name, **fields):
+def request_for(name, /, **fields):
     return GetMessageClass(CALLS[name].input_type)(**fields)
 
 

@@ -30,12 +30,18 @@ def check(tmp_path):
 
 @pytest.fixture
 def model(fresh_graph):
-    """It has variables, functions and a loop's gradient, and its node `files` needs a refused op and a missing one."""
+    """It has variables, functions and a loop's gradient. Node `files` needs a file, a refused op and a missing one."""
     x = tf.placeholder(tf.float32, [None], name="x")
     weight = tf.Variable(2.0)
     y = tf.while_loop(lambda y: tf.reduce_sum(y) < 100, lambda y: y * weight, [x])[0]
     tf.identity(tf.gradients(y, weight)[0], name="slope")
-    tf.identity(tf.function(lambda: tf.image.decode_png(tf.read_file("é.png")))(), name="files")
+
+    def outside():
+        return tf.raw_ops.DecodeProtoV2(
+            bytes=tf.read_file("é"), message_type="M", field_names=[], output_types=[]
+        ).sizes
+
+    tf.py_func(abs, [tf.function(outside)()], tf.int32, name="files")
     return fresh_graph.as_graph_def(add_shapes=True)
 
 
@@ -59,7 +65,11 @@ def test_each_form_of_file_is_read(check, model, save):
 
     report = json.loads(output)
     assert (status, report["can_run"], report["faults"]) == (1, False, [])
-    assert [(op["op"], op["refused"]) for op in report["unsupported_ops"]] == [("DecodePng", False), ("ReadFile", True)]
+    assert [(op["op"], op["refused"]) for op in report["unsupported_ops"]] == [
+        ("DecodeProtoV2", False),
+        ("PyFunc", True),
+    ]
+    assert [op["op"] for op in report["file_ops"]] == ["ReadFile"]
 
 
 @pytest.mark.parametrize("as_text", [False, True])
@@ -72,7 +82,7 @@ def test_a_saved_model_is_read_and_fetch_leaves_its_saver_out(check, model, tmp_
 
     status, output = check(tmp_path / "saved")
     assert status == 1
-    assert "refused: RestoreV2 (node 'save/RestoreV2'): it would read the server's files" in output
+    assert "needs a server with --files-dir: RestoreV2 (node 'save/RestoreV2')" in output
     assert check(tmp_path / "saved", "--fetch", "slope:0") == (0, f"{tmp_path / 'saved'} can run\n")
     assert check(tmp_path / "saved", "--fetch", "slope", "--fetch", "files")[0] == 1
     assert check(tmp_path / "saved", "--fetch", "nowhere") == (

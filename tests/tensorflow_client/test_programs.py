@@ -226,8 +226,7 @@ def test_metrics_and_moving_averages(remote):
     [
         (lambda _: tf.py_func(lambda: 1, [], tf.int64), "PyFunc.*client's code"),
         (lambda path: tf.print(1, output_stream=f"file://{path}"), "PrintV2.*write the server's files"),
-        (lambda path: tf.read_file(path), "ReadFile.*read the server's files"),
-        (lambda path: tf.raw_ops.Save(filename=path, tensor_names=["a"], data=[1]), "Save.*write the server's files"),
+        (lambda path: tf.raw_ops.Save(filename=path, tensor_names=["a"], data=[1]), "Save.*V1 checkpoints"),
     ],
 )
 def test_an_op_that_reaches_outside_is_refused_with_the_reason(remote, tmp_path, build, words):

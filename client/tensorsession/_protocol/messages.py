@@ -229,6 +229,7 @@ class Snapshot(Message):
 class LoadModel(Message):
     content: Tensor | None = None
     name: str | None = None
+    signature: str = ""
 
 
 class ModelTensor(Message):

@@ -27,7 +27,7 @@ from tensorsession.v1 import call_pb2 as tensorsession_dot_v1_dot_call__pb2
 from tensorsession.v1 import tensor_pb2 as tensorsession_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorsession/v1/model.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1dtensorsession/v1/tensor.proto\"\xc9\x01\n\x10LoadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x30\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProtoH\x00\x12\x0e\n\x04name\x18\x03 \x01(\tH\x00\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x08\n\x06source\"y\n\x0bModelTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05\x64type\x18\x02 \x01(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x31\n\x05shape\x18\x03 \x01(\x0b\x32\".tensorsession.v1.TensorShapeProto\"\x90\x01\n\x11LoadModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x06inputs\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12.\n\x07outputs\x18\x03 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"b\n\x12UnloadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"$\n\x13UnloadModelResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorsession/v1/model.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1dtensorsession/v1/tensor.proto\"\xdc\x01\n\x10LoadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x30\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProtoH\x00\x12\x0e\n\x04name\x18\x03 \x01(\tH\x00\x12\x11\n\tsignature\x18\x04 \x01(\t\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x08\n\x06source\"y\n\x0bModelTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05\x64type\x18\x02 \x01(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x31\n\x05shape\x18\x03 \x01(\x0b\x32\".tensorsession.v1.TensorShapeProto\"\x90\x01\n\x11LoadModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x06inputs\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12.\n\x07outputs\x18\x03 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"b\n\x12UnloadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"$\n\x13UnloadModelResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z tensorsession/v1;tensorsessionv1'
   _globals['_LOADMODELREQUEST']._serialized_start=143
-  _globals['_LOADMODELREQUEST']._serialized_end=344
-  _globals['_MODELTENSOR']._serialized_start=346
-  _globals['_MODELTENSOR']._serialized_end=467
-  _globals['_LOADMODELRESPONSE']._serialized_start=470
-  _globals['_LOADMODELRESPONSE']._serialized_end=614
-  _globals['_UNLOADMODELREQUEST']._serialized_start=616
-  _globals['_UNLOADMODELREQUEST']._serialized_end=714
-  _globals['_UNLOADMODELRESPONSE']._serialized_start=716
-  _globals['_UNLOADMODELRESPONSE']._serialized_end=752
+  _globals['_LOADMODELREQUEST']._serialized_end=363
+  _globals['_MODELTENSOR']._serialized_start=365
+  _globals['_MODELTENSOR']._serialized_end=486
+  _globals['_LOADMODELRESPONSE']._serialized_start=489
+  _globals['_LOADMODELRESPONSE']._serialized_end=633
+  _globals['_UNLOADMODELREQUEST']._serialized_start=635
+  _globals['_UNLOADMODELREQUEST']._serialized_end=733
+  _globals['_UNLOADMODELRESPONSE']._serialized_start=735
+  _globals['_UNLOADMODELRESPONSE']._serialized_end=771
 # @@protoc_insertion_point(module_scope)

@@ -12,18 +12,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LoadModelRequest(_message.Message):
-    __slots__ = ("session_id", "content", "name", "timeout", "call_id")
+    __slots__ = ("session_id", "content", "name", "signature", "timeout", "call_id")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     content: _tensor_pb2.TensorProto
     name: str
+    signature: str
     timeout: _duration_pb2.Duration
     call_id: _call_pb2.CallId
-    def __init__(self, session_id: _Optional[str] = ..., content: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., name: _Optional[str] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, session_id: _Optional[str] = ..., content: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., name: _Optional[str] = ..., signature: _Optional[str] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class ModelTensor(_message.Message):
     __slots__ = ("name", "dtype", "shape")

@@ -6,22 +6,24 @@ import codecs
 import contextlib
 import re
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
-from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory, text_format
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from tensorsession._protocol.text import quote
-from tensorsession.v1 import graph_pb2, tensor_pb2
+from tensorsession.errors import InvalidArgument
+from tensorsession.v1 import graph_pb2
+from tensorsession.v1.saved_model_pb2 import MetaGraphDef, SavedModel
+from tensorsession_server.models.saved_model_file import CHECKPOINT, FILE_NAMES, Manifest, graph_file_in, graph_to_serve
 
-_FREEZE = "load it with TensorFlow and save its graph, as examples/tensorflow/frozen_keras.py does"
+_EXPORT = "load it with Keras, and write a SavedModel with its `export`"
 # By where a file's signature starts, and what it is.
 _OTHER_FORMATS = {
-    (0, b"\x89HDF"): f"an HDF5 file, such as a Keras model; {_FREEZE}",
-    (0, b"PK\x03\x04"): f"a zip archive, such as a .keras model; {_FREEZE}",
+    (0, b"\x89HDF"): f"an HDF5 file, such as a Keras model; {_EXPORT}",
+    (0, b"PK\x03\x04"): f"a zip archive, such as a .keras model; {_EXPORT}",
     (0, b"\x1f\x8b"): "compressed with gzip; unpack it first",
     (4, b"TFL3"): "a TensorFlow Lite model, which holds no GraphDef",
     (0, b"version https://git-lfs"): "a Git LFS pointer; run `git lfs pull` to get the model",
@@ -29,14 +31,20 @@ _OTHER_FORMATS = {
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
-def read_graph(path: Path) -> graph_pb2.GraphDef:
+class GraphFile(NamedTuple):
+    graph: graph_pb2.GraphDef
+    # For a SavedModel that has signatures.
+    manifest: Manifest | None
+    folder: Path
+
+
+def read_graph(path: Path) -> GraphFile:
     """A GraphDef, or that of a MetaGraphDef or SavedModel, as binary, text or JSON. Else raises a UsageError."""
     try:
         if path.is_dir():
-            found = [file for file in (path / "saved_model.pb", path / "saved_model.pbtxt") if file.exists()]
-            if not found:
+            if (found := graph_file_in(path)) is None:
                 raise click.UsageError(f"{path} is a folder with no saved_model.pb; name the graph's file")
-            path = found[0]
+            path = found
         data = path.read_bytes()
     except OSError as error:
         raise click.UsageError(f"cannot read {path}: {error.strerror}") from None
@@ -44,24 +52,26 @@ def read_graph(path: Path) -> graph_pb2.GraphDef:
         if data.startswith(signature, start):
             raise click.UsageError(f"{path} is {what}")
 
-    parse = _parser(data)
-    saved_model, meta_graph = _wrappers()
+    parse, folder = _parser(data), path.parent
     # The bytes do not say which message they are, but only the right one has nodes with ops.
-    wrapped = []
+    with contextlib.suppress(ValueError, InvalidArgument):
+        meta = graph_to_serve(parse(SavedModel()))
+        if any(node.op for node in meta.graph_def.node):
+            manifest = Manifest(meta, has_checkpoint=(folder / f"{CHECKPOINT}.index").exists())
+            return GraphFile(
+                meta.graph_def, manifest if path.name in FILE_NAMES and manifest.signature_names else None, folder
+            )
     with contextlib.suppress(ValueError):
-        wrapped += parse(saved_model()).meta_graphs[:1]
-    with contextlib.suppress(ValueError):
-        wrapped.append(parse(meta_graph()))
-    for candidate in wrapped:
-        if any(node.op for node in candidate.graph_def.node):
-            return graph_pb2.GraphDef.FromString(candidate.graph_def.SerializeToString())
+        meta = parse(MetaGraphDef())
+        if any(node.op for node in meta.graph_def.node):
+            return GraphFile(meta.graph_def, None, folder)
     try:
         graph: graph_pb2.GraphDef = parse(graph_pb2.GraphDef())
     except ValueError as error:
         raise click.UsageError(f"{path} is not a GraphDef: {error}") from None
     if not graph.node:
         raise click.UsageError(f"{path} has no nodes: it is empty, or is no GraphDef, MetaGraphDef or SavedModel")
-    return graph
+    return GraphFile(graph, None, folder)
 
 
 def _parser(data: bytes) -> Callable[[Any], Any]:
@@ -92,22 +102,3 @@ def _as_text(data: bytes) -> str | None:
         encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
     text = data.decode(encoding, errors="replace")  # TensorFlow escapes all but ASCII, so this can spoil only a comment
     return None if _CONTROL_CHARACTER.search(text) else text
-
-
-@cache
-def _wrappers() -> tuple[Any, Any]:
-    """SavedModel and MetaGraphDef, with only the fields that lead to the graph, in a pool of their own."""
-    pool = descriptor_pool.DescriptorPool()
-    for module in (tensor_pb2, graph_pb2):
-        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
-    file = descriptor_pb2.FileDescriptorProto(name="wrappers", syntax="proto3", dependency=[graph_pb2.DESCRIPTOR.name])
-    field = descriptor_pb2.FieldDescriptorProto
-    for name, field_name, label, holds in (
-        ("SavedModel", "meta_graphs", field.LABEL_REPEATED, "MetaGraphDef"),
-        ("MetaGraphDef", "graph_def", field.LABEL_OPTIONAL, graph_pb2.GraphDef.DESCRIPTOR.full_name),
-    ):
-        message = file.message_type.add(name=name)
-        message.field.add(name=field_name, number=2, label=label, type=field.TYPE_MESSAGE, type_name=f".{holds}")
-    pool.Add(file)
-    saved_model, meta_graph = (pool.FindMessageTypeByName(message.name) for message in file.message_type)
-    return message_factory.GetMessageClass(saved_model), message_factory.GetMessageClass(meta_graph)

@@ -13,7 +13,7 @@ from tensorsession_server.cli.options import TIME
 from tensorsession_server.cli.remote import Remote, calls_server, report
 
 if TYPE_CHECKING:
-    from tensorsession._protocol.dtypes import Array
+    from tensorsession._protocol.dtypes import Array, DType
     from tensorsession.v1.graph_pb2 import GraphDef
 
 _OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
@@ -25,6 +25,7 @@ _OUTPUT = click.Path(dir_okay=False, readable=False, path_type=Path)
 @click.option("--feed", "feeds", metavar="NAME=VALUE", multiple=True, help="JSON, or a tensor's file. Repeatable.")
 @click.option("--target", "targets", metavar="NAME", multiple=True, help="A node to run for its effect. Repeatable.")
 @click.option("--init", "inits", metavar="NAME", multiple=True, help="A node to run first, by itself. Repeatable.")
+@click.option("--signature", metavar="NAME", help="The signature of a SavedModel to call.  [default: serving_default]")
 @click.option("--output", "-o", type=_OUTPUT, help="Write the outputs to this .npy, .npz or .safetensors file.")
 @click.option("--timeline", type=_OUTPUT, help="Write the run's trace here, for Perfetto.")
 @click.option("--timeout", type=TIME, help="End the run after this long.")
@@ -37,43 +38,51 @@ def run(
     feeds: tuple[str, ...],
     targets: tuple[str, ...],
     inits: tuple[str, ...],
+    signature: str | None,
     output: Path | None,
     timeline: Path | None,
     timeout: float | None,
 ) -> None:
     """Run a graph file once, in a new session.
 
-    GRAPH is a GraphDef, a MetaGraphDef or a SavedModel: binary, text or JSON.
+    GRAPH is a GraphDef, a MetaGraphDef or a SavedModel: binary, text or JSON. A SavedModel's signature is called in
+    this process, with its variables and assets, and needs no server.
 
     \b
       tensorsession run model.pb --feed x=batch.npy --fetch y -o y.npy
       tensorsession run sum.json --feed 'x=[1, 2.5]' --fetch total
+      tensorsession run saved_model/ --feed images=batch.npy
     """
     import numpy as np
 
-    import tensorsession as ts
+    from tensorsession._protocol.dtypes import FROM_WIRE
+    from tensorsession_server.cli import saved_models
     from tensorsession_server.cli.graph_file import read_graph
     from tensorsession_server.cli.tensor_files import check_output, described, write_tensors
     from tensorsession_server.monitoring.readings import printable
 
-    if not (fetches or targets) or (output and not fetches):
-        raise click.UsageError("say what to run, with --fetch or --target; --output needs --fetch")
     if output is not None:
         check_output(output)
-    definition = read_graph(graph)
-    fed = dict(_feed(definition, feed) for feed in feeds)
-    with remote.connect() as session:
-        session.extend(definition)
-        for init in inits:
-            session.run([], fed, targets=[init], timeout=timeout)
-        result = session.run(fetches, fed, targets=targets, trace=timeline is not None, timeout=timeout)
-        arrays = [session.get(each) if isinstance(each, ts.Handle) else each for each in result.outputs]
-    outputs = dict(zip(fetches, arrays, strict=True))
-    if timeline is not None:
-        try:
-            timeline.write_text(ts.RunMetadata.parse(result.metadata).timeline())
-        except OSError as error:
-            raise click.ClickException(f"cannot write {timeline}: {error.strerror}") from None
+    file = read_graph(graph)
+    names = [feed.partition("=")[0].strip() for feed in feeds]
+    if signature is None and not (targets or inits):
+        signature = saved_models.implied_signature(file, names, fetches)
+    if signature is not None:
+        if file.manifest is None or targets or inits or timeline:
+            raise click.UsageError(
+                "only a SavedModel has signatures, and a call of one takes no --target, --init or --timeline"
+            )
+        dtypes = {name: spec.dtype for name, spec in file.manifest.endpoint(signature).signature.inputs.items()}
+        outputs = saved_models.call(
+            file.folder, signature, dict(_feed(dtypes, feed) for feed in feeds), fetches, timeout
+        )
+    elif not (fetches or targets) or (output and not fetches):
+        raise click.UsageError("say what to run, with --fetch or --target; --output needs --fetch")
+    else:
+        stated = {node.name: node.attr["dtype"].type for node in file.graph.node if "dtype" in node.attr}
+        dtypes = {name: FROM_WIRE[number] for name, number in stated.items() if number in FROM_WIRE}
+        fed = dict(_feed(dtypes, feed) for feed in feeds)
+        outputs = _run_graph(remote, file.graph, fed, fetches, targets, inits, timeline, timeout)
     if output is not None:
         write_tensors(output, outputs)
     listed, lines = {name: described(array) for name, array in outputs.items()}, []
@@ -86,9 +95,34 @@ def run(
     report(as_json, {"outputs": listed}, "\n".join(lines) or "Done")
 
 
-def _feed(graph: GraphDef, feed: str) -> tuple[str, Array]:
+def _run_graph(
+    remote: Remote,
+    graph: GraphDef,
+    fed: dict[str, Array],
+    fetches: tuple[str, ...],
+    targets: tuple[str, ...],
+    inits: tuple[str, ...],
+    timeline: Path | None,
+    timeout: float | None,
+) -> dict[str, Array]:
+    import tensorsession as ts
+
+    with remote.connect() as session:
+        session.extend(graph)
+        for init in inits:
+            session.run([], fed, targets=[init], timeout=timeout)
+        result = session.run(fetches, fed, targets=targets, trace=timeline is not None, timeout=timeout)
+        arrays = [session.get(each) if isinstance(each, ts.Handle) else each for each in result.outputs]
+    if timeline is not None:
+        try:
+            timeline.write_text(ts.RunMetadata.parse(result.metadata).timeline())
+        except OSError as error:
+            raise click.ClickException(f"cannot write {timeline}: {error.strerror}") from None
+    return dict(zip(fetches, arrays, strict=True))
+
+
+def _feed(dtypes: dict[str, DType], feed: str) -> tuple[str, Array]:
     from tensorsession._protocol.arrays import as_array
-    from tensorsession._protocol.dtypes import FROM_WIRE
     from tensorsession.errors import InvalidArgument
     from tensorsession_server.cli.tensor_files import read_tensors
 
@@ -107,9 +141,8 @@ def _feed(graph: GraphDef, feed: str) -> tuple[str, Array]:
             raise click.UsageError(f"{value} has {len(tensors)} tensors, and none has the name {name}") from None
         return name, found[0]
     # JSON does not tell 1 from 1.0, so the placeholder says which is meant.
-    types = (node.attr["dtype"].type for node in graph.node if node.name == node_name and "dtype" in node.attr)
     try:
-        return name, as_array(literal, FROM_WIRE.get(next(types, 0)))
+        return name, as_array(literal, dtypes.get(name, dtypes.get(node_name)))
     except InvalidArgument as error:
         raise click.UsageError(f"the --feed for {name}: {error.message}") from None
 

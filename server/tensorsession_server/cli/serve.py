@@ -76,7 +76,7 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
 @setting("--files-dir", metavar="DIR", help="Let graphs read and write files here, such as checkpoints.")
 @setting("--drain-timeout", type=TIME, default="8s", show_default=True, help="Time for calls to finish on SIGTERM.")
 @setting("--no-local-lane", is_flag=True, help="Have clients on this host use TCP, and not shared memory.")
-@setting("--model-dir", metavar="DIR", help="Let clients load the ONNX models in here, by name.")
+@setting("--model-dir", metavar="DIR", help="Let clients load the ONNX models and SavedModels in here, by name.")
 @setting("--no-client-models", is_flag=True, help="Refuse models that clients send.")
 @setting(
     "--model-provider",

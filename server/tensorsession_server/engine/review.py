@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tensorsession._protocol.text import quote
-from tensorsession.errors import Error, NotFound, Unimplemented
+from tensorsession.errors import Error, InvalidArgument, NotFound, Unimplemented
 from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.graph import Graph, check_input_count
 from tensorsession_server.engine.nodes import KERNEL_ERRORS, Node, blame, malformed
 from tensorsession_server.engine.planner import Planner
-from tensorsession_server.engine.support import is_supported
+from tensorsession_server.engine.pruning import called_functions, needed_nodes
+from tensorsession_server.engine.support import FILE_OPS, is_supported
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
+from tensorsession_server.models.saved_model_file import CHECKPOINT, Manifest
 
 
 @dataclass
@@ -22,16 +26,22 @@ class Review:
     faults: list[str] = field(default_factory=list)
     # By each op that the server lacks or refuses, its nodes.
     unsupported: dict[str, list[str]] = field(default_factory=dict)
+    # The same for each op that needs --files-dir.
+    file_ops: dict[str, list[str]] = field(default_factory=dict)
 
 
-def review(proto: graph_pb2.GraphDef, fetches: Sequence[str] = ()) -> Review:
+def review(proto: graph_pb2.GraphDef, fetches: Sequence[str] = (), feeds: Sequence[str] = ()) -> Review:
     """Looks at the wiring of the whole graph, and at the ops and attributes that `fetches` need: by default, all."""
     found = Review(list(_wiring_faults(proto)))
-    needed = _needed(proto, fetches)
-    functions = {function.signature.name: function for function in proto.library.function}
-    for name, op in _with_called_nodes(needed, functions):
-        if op and not is_supported(op, functions):
-            found.unsupported.setdefault(op, []).append(name)
+    needed = needed_nodes(proto, fetches, feeds) if fetches else list(proto.node)
+    functions = {function.signature.name for function in proto.library.function}
+    called = ((f"{function.signature.name}/", function.node_def) for function in called_functions(proto, needed))
+    for scope, body in (("", needed), *called):
+        for node in body:
+            if node.op and not is_supported(node.op, functions):
+                found.unsupported.setdefault(node.op, []).append(scope + node.name)
+            elif node.op in FILE_OPS:
+                found.file_ops.setdefault(node.op, []).append(scope + node.name)
 
     limits = Limits()
     graph = Graph(Account("the graph"), limits)
@@ -54,6 +64,29 @@ def review(proto: graph_pb2.GraphDef, fetches: Sequence[str] = ()) -> Review:
     return found
 
 
+def review_saved_model(proto: graph_pb2.GraphDef, manifest: Manifest, folder: Path, signature: str | None) -> Review:
+    """Looks at what loading the model and calling one signature, or any, would need."""
+    faults, fetches, feeds = [], [step.target for step in manifest.steps], list[str]()
+    for name in manifest.signature_names if signature is None else [signature]:
+        try:
+            endpoint = manifest.endpoint(name)
+        except InvalidArgument as error:
+            faults.append(f"signature {quote(name)}: {error.message}")
+        else:
+            fetches += endpoint.fetches.values()
+            feeds += endpoint.feeds.values()
+    paths = {path for step in manifest.steps for path in step.paths.values()}
+    for path in sorted(f"{path}.index" if path == CHECKPOINT else path for path in paths):
+        if not os.path.exists(folder / path):
+            faults.append(f"the model's folder lacks {quote(path)}")
+    try:
+        found = review(proto, fetches, feeds) if fetches else Review()
+    except NotFound as error:
+        found = Review([error.message])
+    # A model reads its own folder, with no need of --files-dir.
+    return Review(faults + found.faults, found.unsupported)
+
+
 def _wiring_faults(proto: graph_pb2.GraphDef) -> Iterator[str]:
     """The faults of single nodes, of which `Graph.extend` would name only the first."""
     names, seen = {node.name for node in proto.node}, set()
@@ -69,38 +102,3 @@ def _wiring_faults(proto: graph_pb2.GraphDef) -> Iterator[str]:
             check_input_count(node)
         except Error as error:
             yield error.message
-
-
-def _needed(proto: graph_pb2.GraphDef, fetches: Sequence[str]) -> list[graph_pb2.NodeDef]:
-    if not fetches:
-        return list(proto.node)
-    nodes = {node.name: node for node in proto.node}
-    frontier = list(map(_node_name, fetches))
-    for name in frontier:
-        if name not in nodes:
-            raise NotFound(f"the graph has no node named {quote(name)}", "UNKNOWN_NODE")
-    needed = set()
-    while frontier:
-        if (name := frontier.pop()) in nodes and name not in needed:
-            needed.add(name)
-            frontier += map(_node_name, nodes[name].input)
-    return [node for node in proto.node if node.name in needed]
-
-
-def _node_name(tensor: str) -> str:
-    return tensor.removeprefix("^").partition(":")[0]
-
-
-def _with_called_nodes(
-    nodes: Iterable[graph_pb2.NodeDef], functions: dict[str, graph_pb2.FunctionDef]
-) -> Iterator[tuple[str, str]]:
-    """The name and op of each node, and of each in a function that one of them may call."""
-    uncalled = dict(functions)
-    bodies = [("", nodes)]
-    for scope, body in bodies:  # which grows
-        for node in body:
-            yield scope + node.name, node.op
-            references = (each for value in node.attr.values() for each in (value.func, *value.list.func))
-            for name in (node.op, *(reference.name for reference in references)):
-                if name in uncalled:
-                    bodies.append((f"{name}/", uncalled.pop(name).node_def))

@@ -15,14 +15,12 @@ REFUSED_OPS: Mapping[str, str] = {
     op: reason
     for reason, ops in {
         "it would run the client's code on the server": "PyFunc PyFuncStateless EagerPyFunc XlaCallModule",
-        "it would read the server's files": """
-            ReadFile MatchingFiles ImmutableConst Restore RestoreV2 RestoreSlice LoadAndRemapMatrix
-            GenerateVocabRemapping InitializeTableFromTextFile InitializeTableFromTextFileV2 LMDBReader RecordInput
-            LMDBDataset SqlDataset LoadDataset
+        "it is for TensorFlow's old V1 checkpoints; use the default format": "Save SaveSlices Restore RestoreSlice",
+        "it would read the server's files in a way that --files-dir does not cover": """
+            ImmutableConst LMDBReader RecordInput LMDBDataset SqlDataset LoadDataset
         """,
-        "it would write the server's files": """
-            WriteFile Save SaveV2 SaveSlices MergeV2Checkpoints CreateSummaryFileWriter CreateSummaryDbWriter
-            SaveDataset SaveDatasetV2 SnapshotDataset SnapshotDatasetV2 FileSystemSetConfiguration
+        "it would write the server's files in a way that --files-dir does not cover": """
+            CreateSummaryDbWriter SaveDataset SaveDatasetV2 SnapshotDataset SnapshotDatasetV2 FileSystemSetConfiguration
         """,
         "it would have the server contact another host": """
             RemoteCall Rpc TryRpc RpcCall RpcClient RpcServer DataServiceDataset DataServiceDatasetV2
@@ -33,6 +31,16 @@ REFUSED_OPS: Mapping[str, str] = {
     }.items()
     for op in ops.split()
 }
+# These run only on a server with --files-dir.
+FILE_OPS = frozenset(
+    """
+    ReadFile WriteFile MatchingFiles SaveV2 RestoreV2 MergeV2Checkpoints InitializeTableFromTextFile
+    InitializeTableFromTextFileV2 GenerateVocabRemapping LoadAndRemapMatrix CreateSummaryFileWriter
+    MatchingFilesDataset TFRecordDataset TFRecordDatasetV2 TextLineDataset FixedLengthRecordDataset
+    FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2 DatasetToTFRecord TFRecordReader TFRecordReaderV2 TextLineReader
+    TextLineReaderV2 WholeFileReader WholeFileReaderV2 FixedLengthRecordReader FixedLengthRecordReaderV2
+    """.split()  # noqa: SIM905
+)
 _MAX_LISTED = 30
 
 

@@ -6,27 +6,27 @@ import asyncio
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from tensorsession._protocol.dtypes import Array, dtype_name
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import InvalidArgument, ResourceExhausted
+from tensorsession_server import jobs
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.models import loading
+from tensorsession_server.models.loaded import LoadedModel
+from tensorsession_server.models.onnx_model import OnnxModel
+from tensorsession_server.models.saved_model_file import CHECKPOINT, FILE_NAMES
 from tensorsession_server.models.settings import ModelSettings, require_extra
-from tensorsession_server.models.signature import Signature
 
-if TYPE_CHECKING:
-    from tensorsession_server.models.runtime import Runtime
+# From a folder, the tenant's account, the limits, and the bytes that calls may use. The engine, above us, has it.
+LoadSavedModel: TypeAlias = Callable[[Path, Account, Limits, int], Awaitable[LoadedModel]]
 
 _MAX_CONTENT_BYTES = 2**31 - 1  # protobuf's
-# Apart from the kernels' pool, so that a model which never ends holds up no other op.
-_callers = ThreadPoolExecutor(max(4, os.cpu_count() or 1), "model")
 
 
 class Model:
@@ -37,12 +37,15 @@ class Model:
         self.name = name
         self.content = content
         self.created = time.time()
-        self.nbytes = 0
         self.calls = 0
         self._library = library
         self._users = 0
-        self._loaded: tuple[Runtime, Signature] | None = None
-        self._loading: asyncio.Task[tuple[Runtime, Signature]] | None = None
+        self._loaded: LoadedModel | None = None
+        self._loading: asyncio.Task[LoadedModel] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self._loaded.nbytes if self._loaded else 0
 
     def acquire(self) -> Model:
         self._users += 1
@@ -54,11 +57,12 @@ class Model:
             if self._loading is not None:
                 self._loading.cancel()
             self._library.forget(self)
-            self._library.account.refund(self.nbytes)
             self._drop_content()
+            if self._loaded is not None:
+                self._loaded.close()
             self._loaded = None
 
-    async def ready(self) -> tuple[Runtime, Signature]:
+    async def ready(self) -> LoadedModel:
         """For one who has acquired it. Callers share one load, and after a failure the next one tries again."""
         if self._loaded is not None:
             return self._loaded
@@ -67,74 +71,62 @@ class Model:
             self._loading.add_done_callback(lambda task: task.cancelled() or task.exception())  # all may have left
         return await asyncio.shield(self._loading)
 
-    async def _load(self) -> tuple[Runtime, Signature]:
+    async def _load(self) -> LoadedModel:
         library = self._library
         try:
-            library.admit(sent=self.content is not None)
-            source = library.settings.find(self.name) if self.content is None else self.content
-            async with library.one_load_at_a_time:
-                runtime, signature, self.nbytes = await loading.load(
-                    source, library.settings, library.account, library.working_bytes
-                )
+            loaded = await library.load(self.name, self.content)
         except OSError as error:  # such as a lack of descriptors or of processes
             raise ResourceExhausted(f"the server could not load the model: {error.strerror}; try again") from None
         finally:
             self._loading = None
         if not library.keeps_content:
             self._drop_content()
-        self._loaded = runtime, signature
-        return self._loaded
+        self._loaded = loaded
+        return loaded
 
     def _drop_content(self) -> None:
         if self.content is not None:
             self._library.account.release(self.content)
             self.content = None
 
-    async def call(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+    async def call(self, signature: str, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
         self.acquire()
         try:
-            runtime, signature = await self.ready()
-            signature.check(feeds, outputs)
-            self._begin_call()
-        except BaseException:
-            self.release()
-            raise
-        run, loop = runtime.new_run(), asyncio.get_running_loop()
-        work = _callers.submit(runtime.call, feeds, outputs, run, self._library.working_bytes)
-        # Not at a cancellation, but when the thread is done with the memory.
-        work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._end_call))
-        try:
-            return await asyncio.wrap_future(work)
+            loaded = await self.ready()
+            loaded.signature(signature).check(feeds, outputs)
+            # A cancelled caller leaves at once, while the call may go on using the model.
+            call = jobs.start(self._counted(loaded.call(signature, feeds, outputs)))
         finally:
-            run.terminate = True
-
-    def _begin_call(self) -> None:
-        """Calls in progress share the model's arena, so together they are charged for all that it may grow to."""
-        size = self._library.working_bytes
+            self.release()
         try:
-            self._library.account.charge(0 if self.calls else size)
-        except ResourceExhausted as error:
-            message = f"a running model sets aside --max-model-memory, which could be lowered: {error.message}"
-            raise ResourceExhausted(message, error.reason) from None
-        self.calls += 1
+            return await asyncio.shield(call)
+        finally:
+            call.cancel()
 
-    def _end_call(self) -> None:
-        self.calls -= 1
-        if not self.calls:
-            self._library.account.refund(self._library.working_bytes)
-        self.release()
+    async def _counted(self, call: Awaitable[list[Array]]) -> list[Array]:
+        self.acquire()
+        self.calls += 1
+        try:
+            return await call
+        finally:
+            self.calls -= 1
+            self.release()
 
 
 class Library:
     """Whoever is given a model has acquired it, and must release it."""
 
-    def __init__(self, account: Account, limits: Limits, settings: ModelSettings) -> None:
+    def __init__(
+        self, account: Account, limits: Limits, settings: ModelSettings, load_saved_model: LoadSavedModel
+    ) -> None:
         self.account = account
-        self.settings = settings
-        self.working_bytes = limits.max_model_memory or account.tightest_limit // 8
+        self._limits = limits
+        self._settings = settings
+        self._load_saved_model = load_saved_model
+        self._working_bytes = limits.max_model_memory or account.tightest_limit // 8
         # Whether a snapshot may need the bytes that clients sent.
         self.keeps_content = False
-        self.one_load_at_a_time = asyncio.Lock()
+        self._one_load_at_a_time = asyncio.Lock()
         self._models: dict[str, Model] = {}
 
     def __len__(self) -> int:
@@ -143,13 +135,18 @@ class Library:
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models.values())
 
-    def admit(self, *, sent: bool) -> None:
-        if sent:
-            self.settings.require_client_models()
-        require_extra()
+    async def load(self, name: str, content: Array | None) -> LoadedModel:
+        if content is not None:
+            self._settings.require_client_models()
+        source = self._settings.find(name) if content is None else content
+        async with self._one_load_at_a_time:
+            if isinstance(source, Path) and source.is_dir():
+                return await self._load_saved_model(source, self.account, self._limits, self._working_bytes)
+            return await OnnxModel.load(source, self._settings, self.account, self._working_bytes)
 
     async def of_content(self, content: Array) -> Model:
-        self.admit(sent=True)
+        self._settings.require_client_models()
+        require_extra()
         if content.dtype != np.uint8 or content.ndim != 1:
             raise InvalidArgument(f"content must be a uint8 vector, but is {dtype_name(content.dtype)} {content.shape}")
         if content.nbytes > _MAX_CONTENT_BYTES:
@@ -166,10 +163,10 @@ class Library:
 
     def of_name(self, name: str) -> Model:
         """A file that has been written anew is another model, also where only its external data differ."""
-        self.admit(sent=False)
-        path = self.settings.find(name)
-        found = path.stat()
-        identity = f"{path} {found.st_ino} {found.st_size} {found.st_mtime_ns}"
+        path = self._settings.find(name)
+        parts = [path / each for each in (*FILE_NAMES, f"{CHECKPOINT}.index")] if path.is_dir() else [path]
+        found = [part.stat() for part in parts if os.path.exists(part)]
+        identity = f"{path} {[(each.st_ino, each.st_size, each.st_mtime_ns) for each in found]}"
         return self.acquire(hashlib.sha256(os.fsencode(identity)).hexdigest(), name, None)
 
     def acquire(self, key: str, name: str, content: Array | None) -> Model:

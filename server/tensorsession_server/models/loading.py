@@ -53,7 +53,7 @@ async def load(
         else:
             reserve(source.nbytes)
             file = undo.enter_context(_new_file())
-            await _to_its_end(asyncio.to_thread(_write, file, source))
+            await to_its_end(asyncio.to_thread(_write, file, source))
             path = f"/proc/self/fd/{file.fileno()}" if memory.HAS_FILES else file.name
             room = max(1, min(account.available(), _COPIES_IN_A_LOAD * source.nbytes + working_bytes))
             reserve(room)
@@ -74,7 +74,7 @@ def _write(file: IO[bytes], content: Array) -> None:
     file.flush()
 
 
-async def _to_its_end(work: Any, hurry: Callable[[], None] = lambda: None) -> Any:
+async def to_its_end(work: Any, hurry: Callable[[], None] = lambda: None) -> Any:
     """Even if it is cancelled, waits for a thread, which goes on using the file and the memory."""
     future = asyncio.ensure_future(work)
     try:
@@ -90,7 +90,7 @@ async def _open(path: str, settings: ModelSettings, arena_bytes: int) -> Runtime
     module = await asyncio.to_thread(importlib.import_module, "tensorsession_server.models.runtime")
     runtime: Runtime = module.Runtime(settings.threads)
     opening = loop.run_in_executor(_loader, runtime.open, path, settings.model_provider, arena_bytes)
-    await _to_its_end(opening, runtime.cancel_open)
+    await to_its_end(opening, runtime.cancel_open)
     return runtime
 
 

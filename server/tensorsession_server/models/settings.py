@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound
+from tensorsession_server.models.saved_model_file import FILE_NAMES, graph_file_in
 
 CPU_PROVIDER = "CPUExecutionProvider"
 
@@ -16,7 +17,7 @@ CPU_PROVIDER = "CPUExecutionProvider"
 def require_extra() -> None:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise FailedPrecondition(
-            "models need ONNX Runtime where the server runs: pip install 'tensorsession[onnx]'", "MISSING_EXTRA"
+            "ONNX models need ONNX Runtime where the server runs: pip install 'tensorsession[onnx]'", "MISSING_EXTRA"
         )
 
 
@@ -34,10 +35,8 @@ class ModelSettings:
 
     def check(self) -> None:
         """Refuses at the start what would fail every load."""
-        if self.model_dir:
-            if not os.path.isdir(os.path.expanduser(self.model_dir)):
-                raise FailedPrecondition(f"--model-dir {self.model_dir} is not a directory")
-            require_extra()
+        if self.model_dir and not os.path.isdir(os.path.expanduser(self.model_dir)):
+            raise FailedPrecondition(f"--model-dir {self.model_dir} is not a directory")
         if self.model_provider != CPU_PROVIDER:
             require_extra()
             from tensorsession_server.models import runtime
@@ -51,7 +50,7 @@ class ModelSettings:
             )
 
     def find(self, name: str) -> Path:
-        """The real path of a file in the directory. What lies outside gets the same error as what does not exist."""
+        """The real path of an ONNX file, or of a SavedModel's folder. What lies outside is as if it did not exist."""
         if not self.model_dir:
             raise FailedPrecondition(
                 "a model by name needs a server that was started with --model-dir; or send the model's bytes",
@@ -63,9 +62,12 @@ class ModelSettings:
             )
         directory = Path(os.path.realpath(os.path.expanduser(self.model_dir)))
         path = Path(os.path.realpath(directory / name))
-        if not (path.is_relative_to(directory) and os.path.isfile(path)):
+        if path.name in FILE_NAMES and path != directory and os.path.isfile(path):
+            path = path.parent
+        if not (path.is_relative_to(directory) and (os.path.isfile(path) or graph_file_in(path))):
             raise NotFound(
-                f"--model-dir has no file {quote(name)}; give the name with its suffix, as in 'gpt2/model.onnx'",
+                f"--model-dir has no model {quote(name)}; name a file with its suffix, as in 'gpt2/model.onnx', or the "
+                "folder that holds a saved_model.pb",
                 "UNKNOWN_MODEL",
             )
         return path

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from tensorsession._protocol.dtypes import STRING, Array, DType, dtype_name
 from tensorsession._protocol.tensors import MAX_RANK
 from tensorsession._protocol.text import quote, quote_all
-from tensorsession.errors import InvalidArgument
+from tensorsession.errors import InvalidArgument, NotFound
 from tensorsession_server.resources.shapes import PartialShape, compatible
 
+DEFAULT_SIGNATURE = "serving_default"
 _SAME_NAME = "bool float16 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 _DTYPES = {f"tensor({name})": np.dtype(name) for name in _SAME_NAME.split()}
 _DTYPES |= {"tensor(float)": np.dtype("float32"), "tensor(double)": np.dtype("float64"), "tensor(string)": STRING}
@@ -36,6 +37,10 @@ def read_specs(described: Iterable[Sequence[Any]]) -> dict[str, Spec]:
         sizes = None if shape is None else tuple(size if type(size) is int and size >= 0 else None for size in shape)
         specs[name] = Spec(_DTYPES[kind], sizes)
     return specs
+
+
+def unknown_signature(name: str, known: Collection[str]) -> NotFound:
+    return NotFound(f"the model has no signature {quote(name)}; it has {quote_all(known)}", "UNKNOWN_SIGNATURE")
 
 
 class Signature(NamedTuple):

@@ -142,7 +142,9 @@ def _tensor_arrays(sessions: list[Session], limit: int, now: float) -> Iterable[
 
 def _models(tenant: Tenant, limit: int, now: float) -> Iterable[m.ListedModel]:
     users = Counter(
-        model for session in tenant.sessions.values() for model in {model for _, model in session.state.models.items()}
+        model
+        for session in tenant.sessions.values()
+        for model in {entry.model for _, entry in session.state.models.items()}
     )
     for model in heapq.nlargest(limit, tenant.models, key=lambda model: model.nbytes):
         yield m.ListedModel(

@@ -14,6 +14,7 @@ from tensorsession._protocol.placement import session_prefix
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from tensorsession.v1.graph_pb2 import GraphDef
+from tensorsession_server.engine.saved_model import SavedModel
 from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
@@ -42,7 +43,7 @@ class Tenant:
         self.limits = limits
         self.account = Account("the tenant", limits.max_tenant_memory, "--max-tenant-memory", server_account)
         self.containers = Containers(self.account, limits)
-        self.models = Library(self.account, limits, models)
+        self.models = Library(self.account, limits, models, SavedModel.load)
         self.files = files
         self.replies = KeptReplies(self.account, limits.max_kept_replies)
         self.sessions: dict[str, Session] = {}

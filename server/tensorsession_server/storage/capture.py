@@ -54,8 +54,9 @@ def _contents(session: Session) -> Iterator[Document]:
         yield {"kind": "graph", "producer": producer, "functions": functions, "entries": nodes}
     if len(session.handles):
         yield {"kind": "handles", "entries": list(session.handles)}
-    for handle, model in session.state.models.items():
-        yield {"kind": "model", "handle": handle, "key": model.key, "name": model.name, "content": model.content}
+    for handle, (model, signature) in session.state.models.items():
+        source = {"key": model.key, "name": model.name, "content": model.content}
+        yield {"kind": "model", "handle": handle, "signature": signature, **source}
     yield from _tensor_arrays(session)
     if session.private_map is not None:
         yield {**(session.private_map.capture() or {}), "kind": "private map"}

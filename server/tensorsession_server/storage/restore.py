@@ -12,6 +12,7 @@ from tensorsession._protocol.dtypes import Array
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession_server.kernels.random import philox  # noqa: F401  (a kind that is not among the resources)
 from tensorsession_server.memory.chunks import Chunk, decode_chunk
+from tensorsession_server.models.signature import DEFAULT_SIGNATURE
 from tensorsession_server.resources import fields
 from tensorsession_server.resources.fields import dtype, flag, integer, length, many, maybe, partial_shape, row, text
 from tensorsession_server.resources.registry import KINDS, Document, Source
@@ -182,7 +183,7 @@ class SnapshotLoader:
         is_bytes = content is not None and content.dtype == "uint8" and content.ndim == 1 and content.flags.c_contiguous
         fields.require(content is None if name else is_bytes, "a model with no source")
         model = self._host.tenant(self.sessions[session.id][1]).models.acquire(text(document["key"]), name, content)
-        session.state.models.add(text(document["handle"]), model)
+        session.state.models.add(text(document["handle"]), model, text(document.get("signature", DEFAULT_SIGNATURE)))
         model.release()
 
     def _tensor_array(self, session: Session, document: Document) -> None:

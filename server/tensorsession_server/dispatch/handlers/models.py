@@ -7,7 +7,7 @@ from tensorsession._protocol.dtypes import TO_WIRE
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
-from tensorsession_server.models.signature import Spec
+from tensorsession_server.models.signature import DEFAULT_SIGNATURE, Spec
 from tensorsession_server.models.table import new_model_handle
 
 
@@ -23,9 +23,10 @@ async def load_model(call: Call, request: m.LoadModel) -> m.LoadedModel:
         else:
             raise InvalidArgument("LoadModel needs content, the model's bytes, or name, a file in --model-dir")
         try:
-            _, signature = await model.ready()
+            name = request.signature or DEFAULT_SIGNATURE
+            signature = (await model.ready()).signature(name)
             response = m.LoadedModel(new_model_handle(), _described(signature.inputs), _described(signature.outputs))
-            session.state.models.add(response.model, model)
+            session.state.models.add(response.model, model, name)
         finally:
             model.release()
         return response

@@ -23,7 +23,7 @@ from tensorsession.errors import (
     PermissionDenied,
     ResourceExhausted,
 )
-from tensorsession_server.kernels.work import reserve_bytes
+from tensorsession_server.kernels.work import LARGE_BYTES, reserve_bytes
 
 _MAX_PATH = 4096
 _BYTES_PER_MATCH = 100
@@ -48,6 +48,19 @@ def file_errors(verb: str, path: bytes | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise _ERRORS.get(error.errno, FailedPrecondition)(f"cannot {verb} {shown(path)}: {error.strerror}") from None
+
+
+class Meter:
+    """Reserves memory that is taken in many pieces, each of which `reserve` would let pass."""
+
+    def __init__(self) -> None:
+        self._unreserved = 0
+
+    def add(self, size: int) -> None:
+        self._unreserved += size
+        if self._unreserved >= LARGE_BYTES:
+            reserve_bytes(self._unreserved)
+            self._unreserved = 0
 
 
 @dataclass(frozen=True)
@@ -78,12 +91,21 @@ class Files:
 
     def open(self, path: bytes | str) -> BinaryIO:
         """Opens a regular file for reading."""
-        with file_errors("read", path), self._parent(path) as (folder, name):
-            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)  # a pipe would block
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                os.close(descriptor)
-                raise FailedPrecondition(f"cannot read {shown(path)}: it is not a regular file")
-            return os.fdopen(descriptor, "rb")
+        with file_errors("read", path):
+            return os.fdopen(self._open(path, os.O_RDONLY), "rb")
+
+    def append(self, path: bytes | str, data: bytes) -> None:
+        """Adds to a file that exists, in one write, so that those of several threads do not mix."""
+        with file_errors("write", path), os.fdopen(self._open(path, os.O_WRONLY | os.O_APPEND), "ab") as file:
+            file.write(data)
+
+    def _open(self, path: bytes | str, mode: int) -> int:
+        with self._parent(path, writing=mode != os.O_RDONLY) as (folder, name):
+            descriptor = os.open(name, mode | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)  # a pipe would block
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise FailedPrecondition(f"{shown(path)} is not a regular file")
+        return descriptor
 
     def read(self, path: bytes | str) -> bytes:
         """A whole file, which is reserved first."""
@@ -109,6 +131,25 @@ class Files:
                 raise
             os.fsync(folder)
 
+    def rename(self, path: bytes | str, new_path: bytes | str) -> None:
+        with (
+            file_errors("move", path),
+            self._parent(path) as (folder, name),
+            self._parent(new_path, writing=True) as (new_folder, new_name),
+        ):
+            os.replace(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+
+    def discard(self, path: bytes | str) -> None:
+        """Removes a file or an empty folder, if it can."""
+        with contextlib.suppress(OSError), self._parent(path, writing=True) as (folder, name):
+            is_folder = stat.S_ISDIR(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
+            (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
+
+    def real_path(self, path: bytes | str) -> str:
+        """For telling whether two paths are one, and not for opening."""
+        root, names = self._locate(path)
+        return os.path.join(root, *names)
+
     def exists(self, path: bytes | str) -> bool:
         try:
             with self._parent(path) as (folder, name):
@@ -117,13 +158,13 @@ class Files:
             return False
         return True
 
-    def glob(self, pattern: bytes | str) -> list[bytes]:
+    def glob(self, pattern: bytes | str, meter: Meter | None = None) -> list[bytes]:
         """The files and folders that match, sorted, and spelled as the pattern spells its fixed part."""
-        text = os.fsdecode(pattern)
+        text, meter = os.fsdecode(pattern), meter or Meter()
         fixed, slash, _ = _WILDCARD.split(text, 1)[0].rpartition("/")
-        self._locate(text if fixed + slash == text or not _WILDCARD.search(text) else fixed + slash or ".")
         if not _WILDCARD.search(text):
             return [os.fsencode(text if slash else f"./{text}")] if self.exists(text) else []
+        self._locate(fixed + slash or ".")
         if len(text) > _MAX_PATH:
             raise InvalidArgument(f"pattern {shown(text)} is longer than {_MAX_PATH} characters")
         found = [fixed if slash else "."]
@@ -132,7 +173,7 @@ class Files:
             matches = []
             for folder in found:
                 names = fnmatch.filter(self._names(folder or "/"), wildcard)
-                reserve_bytes(sum(len(folder) + len(name) + _BYTES_PER_MATCH for name in names))
+                meter.add(sum(len(folder) + len(name) + _BYTES_PER_MATCH for name in names))
                 matches += [f"{folder}/{name}" for name in names]
             found = matches
         return sorted(map(os.fsencode, found))

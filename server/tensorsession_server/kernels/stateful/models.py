@@ -23,10 +23,10 @@ async def call_model(
         )
     if not output_names:
         raise InvalidArgument("output_names needs at least one of the model's outputs", "BAD_ATTRIBUTE")
-    found, account = context.session.models.get(handle_text(model)), context.session.account
+    (found, signature), account = context.session.models.get(handle_text(model)), context.session.account
     large = [tensor for tensor in inputs if tensor.nbytes >= LARGE_BYTES]
     account.hold_all(large)  # the run does not count the inputs of a stateful op
     try:
-        return await found.call(dict(zip(input_names, inputs, strict=True)), output_names)
+        return await found.call(signature, dict(zip(input_names, inputs, strict=True)), output_names)
     finally:
         account.release_all(large)
