@@ -83,7 +83,7 @@ def _kernel_for(formula: Formula, on_resources: bool, by_rows: bool) -> Callable
             await updating.edit_rows(context, variables, indices, check_sparse, sparse)
         return None if on_resources else variables[0]
 
-    inputs: list[tuple[str, object]] = [(name, Array) for name in operand_names]
+    inputs: list[tuple[str, object]] = [(name, hints[name]) for name in operand_names]
     if by_rows:
         inputs.insert(grad_at + 1, ("indices", Index))
     inputs[:0] = [("context", Context), *((name, AnyArray if on_resources else Variable) for name in slot_names)]
