@@ -14,11 +14,13 @@ _SLOPE_OF_ERF_AT_0 = 2 / math.sqrt(math.pi)
 _GRID_STEPS_PER_UNIT = 512
 _ERFC_UNDERFLOWS_AT = 28
 _STIRLING_FROM = 10
+# A piece and its temporaries stay in the processor's cache.
+_PIECE = 8192
 # The Bernoulli numbers, by their even index.
-_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
+BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 
 
-def _polynomial(x: Array, rising_coefficients: Sequence[float]) -> Array:
+def polynomial(x: Array, rising_coefficients: Sequence[float]) -> Array:
     total = np.full_like(x, rising_coefficients[-1])
     for coefficient in rising_coefficients[-2::-1]:
         total *= x
@@ -54,7 +56,7 @@ def _erf(x: Array) -> Array:
     return result
 
 
-def _erfc(x: Array) -> Array:
+def erfc(x: Array) -> Array:
     index, growth = _from_grid(x, terms=9)
     tail = _grid(math.erfc)[index] - growth
     return np.where(x < 0, 2 - tail, tail)
@@ -69,18 +71,22 @@ def _inverse_erf(value: Array, tail: Array) -> Array:
     middle = 4.33 + log / 2
     root = np.sqrt(np.sqrt(middle * middle - log / 0.147) - middle)
     for _ in range(4):
-        miss = np.where(central, _erf(root) - magnitude, tail - _erfc(root))
+        miss = np.where(central, _erf(root) - magnitude, tail - erfc(root))
         step = miss / (_SLOPE_OF_ERF_AT_0 * np.exp(-root * root))
         root = root - step / (1 + root * step)
     result: Array = np.copysign(np.where(tail == 0, np.inf, root), value)
     return result
 
 
+def ndtri(p: Array) -> Array:
+    return math.sqrt(2) * _inverse_erf(2 * p - 1, 2 * np.minimum(p, 1 - p))
+
+
 @cache
 def _log_gamma_series_about_2() -> list[float]:
     def zeta_less_1(power: int, cut: int = 20) -> float:  # by the Euler-Maclaurin formula
         terms = [float(n) ** -power for n in range(2, cut)] + [cut ** (1 - power) / (power - 1), cut**-power / 2]
-        terms += [b / n * math.comb(power + n - 2, n - 1) * cut ** (1 - power - n) for n, b in _BERNOULLI.items()]
+        terms += [b / n * math.comb(power + n - 2, n - 1) * cut ** (1 - power - n) for n, b in BERNOULLI.items()]
         return math.fsum(terms)
 
     return [0, 1 - np.euler_gamma, *((-1) ** power * zeta_less_1(power) / power for power in range(2, 28))]
@@ -94,13 +100,13 @@ def _log_gamma_of_small(x: Array) -> Array:
     for whole in range(2, _STIRLING_FROM):
         factor *= np.where(whole < nearest, whole + offset, 1)
     shift = np.where(nearest < 2, -np.log1p(offset) - np.where(nearest == 0, np.log(x), 0), np.log(factor))
-    result: Array = _polynomial(offset, _log_gamma_series_about_2()) + shift
+    result: Array = polynomial(offset, _log_gamma_series_about_2()) + shift
     return result
 
 
-def _log_gamma(x: Array) -> Array:
+def log_gamma(x: Array) -> Array:
     positive = np.where(x < 0, 1 - x, x)
-    correction = _polynomial(1 / (positive * positive), [b / (n * (n - 1)) for n, b in _BERNOULLI.items()]) / positive
+    correction = polynomial(1 / (positive * positive), [b / (n * (n - 1)) for n, b in BERNOULLI.items()]) / positive
     result = (positive - 0.5) * (np.log(positive) - 1) + (math.log(2 * math.pi) - 1) / 2 + correction
     small = positive < _STIRLING_FROM
     result[small] = _log_gamma_of_small(positive[small])
@@ -108,10 +114,10 @@ def _log_gamma(x: Array) -> Array:
     return np.where(np.isinf(x), np.inf, np.where(x < 0, reflected, result))
 
 
-def _digamma(x: Array) -> Array:
+def digamma(x: Array) -> Array:
     positive = np.where(x < 0, 1 - x, x)
     large = positive + _STIRLING_FROM
-    series = _polynomial(1 / (large * large), [0, *(b / n for n, b in _BERNOULLI.items())])
+    series = polynomial(1 / (large * large), [0, *(b / n for n, b in BERNOULLI.items())])
     result = np.log(large) - 0.5 / large - series
     for step in reversed(range(_STIRLING_FROM)):
         result -= 1 / (positive + step)
@@ -119,27 +125,25 @@ def _digamma(x: Array) -> Array:
     return np.where(x >= 0, result, np.where(offset == 0, np.nan, result - math.pi / np.tan(math.pi * offset)))
 
 
-_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
-    "Erf": _erf,
-    "Erfc": _erfc,
-    "Erfinv": lambda x: _inverse_erf(x, 1 - np.abs(x)),
-    "Ndtri": lambda p: math.sqrt(2) * _inverse_erf(2 * p - 1, 2 * np.minimum(p, 1 - p)),
-    "Lgamma": _log_gamma,
-    "Digamma": _digamma,
-}
-# A piece and its temporaries stay in the processor's cache.
-_PIECE = 8192
-
-
-def _register(op: str, function: Callable[[Array], Array]) -> None:
+def register(op: str, function: Callable[[Array], Array]) -> None:
     @kernel(op, dtypes=FLOAT)
     def apply(x: Array) -> Array:
-        values = x.ravel()
-        result = np.empty_like(values)
-        for start in range(0, len(values), _PIECE):
-            result[start : start + _PIECE] = function(values[start : start + _PIECE].astype(np.float64))
-        return result.reshape(x.shape)
+        return in_pieces(function, x)
 
 
-for _op, _function in _FUNCTIONS.items():
-    _register(_op, _function)
+def in_pieces(function: Callable[..., Array], *operands: Array) -> Array:
+    """Applies a function of float64 vectors to operands of one shape."""
+    result = np.empty(operands[0].size, operands[0].dtype)
+    sources = [operand.reshape(-1) if operand.flags.c_contiguous else operand.flat for operand in operands]
+    for start in range(0, len(result), _PIECE):
+        piece = slice(start, start + _PIECE)
+        result[piece] = function(*[source[piece].astype(np.float64) for source in sources])
+    return result.reshape(operands[0].shape)
+
+
+register("Erf", _erf)
+register("Erfc", erfc)
+register("Erfinv", lambda x: _inverse_erf(x, 1 - np.abs(x)))
+register("Ndtri", ndtri)
+register("Lgamma", log_gamma)
+register("Digamma", digamma)
