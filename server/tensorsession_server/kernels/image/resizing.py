@@ -24,7 +24,7 @@ from tensorsession_server.kernels.arrays import (
 from tensorsession_server.kernels.registry import FLOAT, REAL, AnyArray, Array, Index, kernel
 
 
-def _checked_size(images: Array, size: Sequence[int], align_corners: bool, half_pixel_centers: bool) -> tuple[int, ...]:
+def checked_size(images: Array, size: Sequence[int], align_corners: bool, half_pixel_centers: bool) -> tuple[int, ...]:
     """The shape of `images` at the new size."""
     require_rank(images, 4, "images")
     if align_corners and half_pixel_centers:
@@ -36,17 +36,20 @@ def _checked_size(images: Array, size: Sequence[int], align_corners: bool, half_
     return (len(images), *size, images.shape[3])
 
 
-def _size_operand(size: Array) -> list[int]:
+def size_operand(size: Array) -> list[int]:
     require_shape(size, (2,), "size")
     return [int(length) for length in size]
+
+
+def step_between(old: int, new: int, align_corners: bool) -> np.float32:
+    """How many old pixels apart the new ones are."""
+    return np.float32(old - 1) / np.float32(new - 1) if align_corners and new > 1 else np.float32(old) / np.float32(new)
 
 
 def _centers(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> Array:
     """Where each new pixel falls along the old axis."""
     reserve_result((4, new), INT64)
-    scale = (
-        np.float32(old - 1) / np.float32(new - 1) if align_corners and new > 1 else np.float32(old) / np.float32(new)
-    )
+    scale = step_between(old, new, align_corners)
     centers: Array = (np.arange(new, dtype=FLOAT32) + np.float32(0.5 * half_pixel_centers)) * scale
     return centers
 
@@ -67,18 +70,18 @@ def _neighbours(
     return lower.astype(np.intp).clip(0, old - 1), upper.astype(np.intp).clip(0, old - 1), weights
 
 
-def _shrinking_first(old: Sequence[int], new: Sequence[int]) -> tuple[int, int]:
+def shrinking_first(old: Sequence[int], new: Sequence[int]) -> tuple[int, int]:
     """An order of the two axes in which the image between the passes is no larger than the one before or after."""
     return (2, 1) if old[1] * new[2] <= new[1] * old[2] else (1, 2)
 
 
-def _add_into(target: Array, axis: int, positions: Array, value: Array) -> None:
+def add_into(target: Array, axis: int, positions: Array, value: Array) -> None:
     """Adds each slice of `value` along `axis` to the slice of `target` at its position. Positions are in order."""
     distinct, starts = np.unique(positions, return_index=True)
     target[along(axis, distinct)] += np.add.reduceat(value, starts, axis, target.dtype)
 
 
-def _zeros_resized(images: Array, axis: int, length: int) -> Array:
+def zeros_resized(images: Array, axis: int, length: int) -> Array:
     return zeros((*images.shape[:axis], length, *images.shape[axis + 1 :]), images.dtype)
 
 
@@ -86,9 +89,9 @@ def _zeros_resized(images: Array, axis: int, length: int) -> Array:
 def resize_nearest(
     images: Array, size: Index, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
-    shape = _checked_size(images, _size_operand(size), align_corners, half_pixel_centers)
+    shape = checked_size(images, size_operand(size), align_corners, half_pixel_centers)
     reserve_result(shape, images.dtype)
-    for axis in _shrinking_first(images.shape, shape):
+    for axis in shrinking_first(images.shape, shape):
         images = images.take(_nearest(images.shape[axis], shape[axis], align_corners, half_pixel_centers), axis)
     return images
 
@@ -97,11 +100,11 @@ def resize_nearest(
 def resize_nearest_grad(
     grads: Array, size: Index, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
-    shape = _checked_size(grads, _size_operand(size), align_corners, half_pixel_centers)
+    shape = checked_size(grads, size_operand(size), align_corners, half_pixel_centers)
     result = widened(grads)
-    for axis in _shrinking_first(grads.shape, shape):
-        shares, result = result, _zeros_resized(result, axis, shape[axis])
-        _add_into(result, axis, _nearest(shape[axis], grads.shape[axis], align_corners, half_pixel_centers), shares)
+    for axis in shrinking_first(grads.shape, shape):
+        shares, result = result, zeros_resized(result, axis, shape[axis])
+        add_into(result, axis, _nearest(shape[axis], grads.shape[axis], align_corners, half_pixel_centers), shares)
     return narrow(result, grads.dtype)
 
 
@@ -109,12 +112,12 @@ def resize_nearest_grad(
 def resize_bilinear(
     images: Array, size: Index, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
-    shape = _checked_size(images, _size_operand(size), align_corners, half_pixel_centers)
+    shape = checked_size(images, size_operand(size), align_corners, half_pixel_centers)
     reserve_result((2, *shape), FLOAT32)
     result = narrow(images, FLOAT32)
     if shape == images.shape:
         return result
-    for axis in _shrinking_first(images.shape, shape):
+    for axis in shrinking_first(images.shape, shape):
         lower, upper, weights = _neighbours(images.shape[axis], shape[axis], axis, align_corners, half_pixel_centers)
         start, result = result.take(lower, axis), result.take(upper, axis)
         result -= start
@@ -130,12 +133,12 @@ def resize_bilinear_grad(
     require_rank(original_image, 4, "original_image")
     if grads.dtype != FLOAT32:
         raise InvalidArgument("grads must be float32")
-    shape = _checked_size(grads, original_image.shape[1:3], align_corners, half_pixel_centers)
+    shape = checked_size(grads, original_image.shape[1:3], align_corners, half_pixel_centers)
     require_shape(original_image, shape, "original_image")
     result = narrow(grads, sum_dtype(original_image.dtype))
-    for axis in _shrinking_first(grads.shape, shape):
+    for axis in shrinking_first(grads.shape, shape):
         lower, upper, weights = _neighbours(shape[axis], grads.shape[axis], axis, align_corners, half_pixel_centers)
-        shares, result = result, _zeros_resized(result, axis, shape[axis])
-        _add_into(result, axis, lower, shares * (1 - weights))
-        _add_into(result, axis, upper, shares * weights)
+        shares, result = result, zeros_resized(result, axis, shape[axis])
+        add_into(result, axis, lower, shares * (1 - weights))
+        add_into(result, axis, upper, shares * weights)
     return narrow(result, original_image.dtype)
