@@ -168,3 +168,26 @@ def test_sounds(both):
         tf.raw_ops.Mfcc(spectrogram=spectrogram, sample_rate=16000),
     )
     both.refused(audio.decode_wav(b"RIFF"), audio.decode_wav(tf.strings.regex_replace(file, "WAVE", "WOVE")))
+
+
+def test_the_server_works_with_its_own_files(start_server, fresh_graph, tmp_path):
+    raw, sound = tf.raw_ops, noise(1, 50)
+    (tmp_path / "words.csv").write_text("the,9\nof,4.5\ncat,1\n")
+    writer = raw.SummaryWriter(shared_name="writer")
+    written = {"writer": writer, "step": 7, "tag": "seen"}
+    draws = [
+        tf.nn.fixed_unigram_candidate_sampler([[0]], 1, 20, False, 3, seed=1, **source)
+        for source in ({"vocab_file": "words.csv"}, {"unigrams": [9, 4.5, 1]})
+    ]
+    with tf.Session(f"grpc://{start_server('--files-dir', str(tmp_path)).target}") as session:
+        session.run(
+            raw.CreateSummaryFileWriter(writer=writer, logdir="logs", max_queue=1, flush_millis=1, filename_suffix="")
+        )
+        session.run(raw.WriteImageSummary(tensor=PIXELS[None], bad_color=np.zeros(4, "uint8"), **written))
+        session.run(raw.WriteAudioSummary(tensor=sound, sample_rate=8000.0, **written))
+        expected = session.run(
+            [tf.summary.image("seen", PIXELS[None]), raw.AudioSummary(tag="seen", tensor=sound, sample_rate=8000)]
+        )
+        np.testing.assert_equal(*session.run(draws))
+    _, *events = tf.train.summary_iterator(str(next((tmp_path / "logs").iterdir())))
+    assert [(event.step, event.summary) for event in events] == [(7, tf.Summary.FromString(each)) for each in expected]

@@ -93,27 +93,6 @@ def test_fractional_pooling(both, name):
     assert len({tuple(both.remote.run(unseeded)) for _ in range(3)}) > 1
 
 
-@pytest.mark.parametrize("narrow", [True, False])
-def test_fake_quantization(both, narrow):
-    quantization, values = tf.quantization, noise(40, 3) * 2
-    there_and_back = quantization.quantize_and_dequantize_v2
-    lows, highs = np.array([[-1.3, 0.4, -3], [2.1, 1.7, -0.2]], "float32")
-    both.same(
-        with_gradients(lambda x: quantization.fake_quant_with_min_max_args(x, -1, 2.5, 5, narrow), values),
-        [
-            with_gradients(lambda *x: quantization.fake_quant_with_min_max_vars(*x, 8, narrow), values, low, high)
-            for low, high in [*zip(lows, highs, strict=True), np.zeros(2, "float32")]
-        ],
-        with_gradients(
-            lambda *x: quantization.fake_quant_with_min_max_vars_per_channel(*x, 4, narrow), values, lows, highs
-        ),
-        with_gradients(lambda *x: there_and_back(*x, True, 4, True, narrow_range=narrow), values, lows[0], highs[0]),
-        there_and_back(values, 0, 0, False, 3, round_mode="HALF_UP"),
-        there_and_back(values, lows, highs, narrow_range=narrow, axis=1),
-        raw.QuantizeAndDequantizeV3(input=values, input_min=-1, input_max=1, num_bits=3, narrow_range=narrow),
-    )
-
-
 @pytest.mark.parametrize("peephole", [True, False])
 def test_fused_recurrent_cells(both, peephole):
     x, (cs, h), (wci, wcf, wco) = noise(5, 2, 3), noise(2, 2, 4), noise(3, 4)

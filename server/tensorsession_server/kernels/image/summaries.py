@@ -7,14 +7,17 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensorsession._protocol.tensors import varint
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arithmetic import narrow
 from tensorsession_server.kernels.arrays import FLOAT32, expect_loop
 from tensorsession_server.kernels.audio.wav import wav_file
+from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.image import png
 from tensorsession_server.kernels.image.pixels import UINT8, scalar_float
+from tensorsession_server.kernels.io.event_files import _append_summary
 from tensorsession_server.kernels.io.summaries import _field, _summary
-from tensorsession_server.kernels.registry import FLOAT, AnyArray, Array, kernel
+from tensorsession_server.kernels.registry import FLOAT, AnyArray, Array, Index, kernel
 from tensorsession_server.kernels.strings.texts import scalar_text
 from tensorsession_server.kernels.work import reserve, reserve_bytes
 
@@ -27,8 +30,7 @@ _RED = np.array([255, 0, 0, 255], UINT8)
 
 
 def _integer_field(number: int, value: int) -> bytes:
-    septets = [value >> shift & 0x7F for shift in range(0, value.bit_length(), 7)]
-    return bytes([number << 3, *(septet | 0x80 for septet in septets[:-1]), septets[-1]]) if value else b""
+    return bytes([number << 3]) + varint(value) if value else b""
 
 
 def _first_of(
@@ -94,3 +96,35 @@ def audio_summary(tag: AnyArray, tensor: Array, sample_rate: Array, *, max_outpu
 @kernel("AudioSummary", dtypes={FLOAT32})
 def audio_summary_by_attribute(tag: AnyArray, tensor: Array, *, sample_rate: float, max_outputs: int = 3) -> AnyArray:
     return audio_summary(tag, tensor, np.array(sample_rate, FLOAT32), max_outputs=max_outputs)
+
+
+@kernel("WriteImageSummary", dtypes=FLOAT | {UINT8}, blocks=False)
+async def write_images(
+    context: Context,
+    writer: AnyArray,
+    step: Index,
+    tag: AnyArray,
+    tensor: Array,
+    bad_color: AnyArray,
+    *,
+    max_images: int = 3,
+) -> None:
+    await _append_summary(
+        context, writer, step, lambda: image_summary(tag, tensor, max_images=max_images, bad_color=bad_color)
+    )
+
+
+@kernel("WriteAudioSummary", dtypes={FLOAT32}, blocks=False)
+async def write_sounds(
+    context: Context,
+    writer: AnyArray,
+    step: Index,
+    tag: AnyArray,
+    tensor: Array,
+    sample_rate: Array,
+    *,
+    max_outputs: int = 3,
+) -> None:
+    await _append_summary(
+        context, writer, step, lambda: audio_summary(tag, tensor, sample_rate, max_outputs=max_outputs)
+    )
