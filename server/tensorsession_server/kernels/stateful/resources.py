@@ -45,6 +45,12 @@ def name_from_attributes(kind: type, container: str, shared_name: str, node_name
     return ResourceName(kind, container, shared_name) if shared_name else ResourceName(kind, None, node_name)
 
 
+def name_in_session(kind: type, container: str, shared_name: str, node_name: str) -> ResourceName:
+    """For a resource that nodes may share by name, but sessions may not."""
+    name = name_from_attributes(kind, container, shared_name, node_name)
+    return name if name.container is None else ResourceName(kind, None, f"{kind.__name__} {container}/{shared_name}")
+
+
 def handle_to(name: ResourceName) -> Array:
     return box(name, RESOURCE)
 
