@@ -84,7 +84,7 @@ def _automatic_cycle(calls: int | None) -> int:
     """TensorFlow's choice, on a machine like this one."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if calls == _AUTOTUNE:
-        return -(-cores * 2 // 3)
+        return -(-cores // 3)
     return max(1, min(cores, calls or cores))
 
 

@@ -136,8 +136,8 @@ class _Concatenate(Cursor):
 
     async def _take(self, most: int) -> list[Item]:
         while not (items := await self._source.take(most)) and self._next is not None:
-            self._source.close()
-            self._source, self._next = self._next.open(self), None
+            ended, self._source, self._next = self._source, self._next.open(self), None
+            ended.close()
         return items
 
 
