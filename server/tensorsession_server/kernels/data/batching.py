@@ -108,7 +108,9 @@ def _pad(shapes: Sequence[PartialShape], fillers: Sequence[Array], elements: lis
             )
         found = {tensor.shape for tensor in tensors}
         for each in found:
-            if len(each) != len(shape) or any(most is not None and n > most for n, most in zip(each, shape, strict=True)):
+            if len(each) != len(shape) or any(
+                most is not None and n > most for n, most in zip(each, shape, strict=True)
+            ):
                 raise InvalidArgument(f"component {position} has shape {each}, which cannot be padded to {shape}")
         sizes = [max(each[axis] for each in found) if size is None else size for axis, size in enumerate(shape)]
         batch.append(full((len(tensors), *sizes), filler))

@@ -21,7 +21,8 @@ from tensorsession_server.kernels.data.file_datasets import from_files, text_of
 from tensorsession_server.kernels.data.mapping import before_settings
 from tensorsession_server.kernels.io.files import Files, shown
 from tensorsession_server.kernels.registry import AnyArray, Index, kernel
-from tensorsession_server.kernels.work import LARGE_BYTES, reserve_bytes
+from tensorsession_server.kernels.strings.texts import Meter
+from tensorsession_server.kernels.work import reserve_bytes
 from tensorsession_server.memory.values import size_of
 from tensorsession_server.resources.elements import Element
 
@@ -113,13 +114,10 @@ class _Format:
                 yield InvalidArgument(error.message)
 
     def _read_to_closing_quote(self, text: TextIO, pieces: list[bytes]) -> None:
-        unreserved = 0
+        meter = Meter()
         while line := records.read_line(text).encode("latin-1"):
             pieces.append(line)
-            unreserved += 2 * len(line) + _FIELD_BYTES
-            if unreserved >= LARGE_BYTES:
-                reserve_bytes(unreserved)
-                unreserved = 0
+            meter.add(2 * len(line) + _FIELD_BYTES)
             with contextlib.suppress(_Unclosed):
                 self.split(b'"' + line.rstrip(b"\r\n"))
                 return

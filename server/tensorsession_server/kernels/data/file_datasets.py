@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import io
 import zlib
@@ -32,7 +31,7 @@ from tensorsession_server.kernels.data.dataset import (
     weight,
 )
 from tensorsession_server.kernels.data.passes import Pass
-from tensorsession_server.kernels.io.files import Files, file_errors, shown
+from tensorsession_server.kernels.io.files import Files, shown
 from tensorsession_server.kernels.registry import AnyArray, Index, kernel
 from tensorsession_server.resources.elements import Element
 

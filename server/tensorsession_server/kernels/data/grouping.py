@@ -10,7 +10,6 @@ from itertools import islice
 import numpy as np
 
 from tensorsession._protocol.dtypes import Array
-from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels import work
 from tensorsession_server.kernels.arrays import INT64
 from tensorsession_server.kernels.data.batching import flag, gather
@@ -20,7 +19,6 @@ from tensorsession_server.kernels.data.dataset import (
     Cursor,
     Dataset,
     Item,
-    Listed,
     at_least,
     dataset_in,
     derived,

@@ -16,6 +16,7 @@ from tensorsession_server.kernels.data import records
 from tensorsession_server.kernels.data.dataset import at_least
 from tensorsession_server.kernels.data.file_datasets import text_of
 from tensorsession_server.kernels.registry import PLAIN, AnyArray, Array, DType, Index, kernel
+from tensorsession_server.kernels.strings.texts import Meter
 from tensorsession_server.kernels.work import LARGE_BYTES, reserve_bytes
 from tensorsession_server.memory.values import size_of
 
@@ -58,13 +59,10 @@ def decode_padded_raw(strings: Array, fixed_length: Index, *, out_type: DType, l
 def decode_compressed(strings: Array, *, compression_type: bytes = b"") -> Array:
     bits = records.window_bits(compression_type)
     reserve_bytes(LARGE_BYTES)  # a short string may take long
-    results, unreserved = [], 0
+    results, meter = [], Meter()
     for string in strings.flat:
         results.append(records.read_up_to(records.inflated(io.BytesIO(string), bits), 2**63))
-        unreserved += len(results[-1])
-        if unreserved >= LARGE_BYTES:
-            reserve_bytes(unreserved)
-            unreserved = 0
+        meter.add(len(results[-1]))
     return np.array(results, STRING).reshape(strings.shape)
 
 

@@ -114,7 +114,9 @@ def tf_records(stream: BinaryIO, offset: int = 0) -> Iterator[bytes]:
             raise DataLoss(f"the record at byte {offset} is cut short")
         length, checksum = _HEADER.unpack(header)
         if checksum != _masked_checksum(header[:8]):
-            raise DataLoss(f"the record at byte {offset} is damaged, or this is no TFRecord file of this compression_type")
+            raise DataLoss(
+                f"the record at byte {offset} is damaged, or this is no TFRecord file of this compression_type"
+            )
         data, footer = read_up_to(stream, length), stream.read(_CHECKSUM.size)
         if len(footer) < _CHECKSUM.size:
             raise DataLoss(f"the record at byte {offset} is cut short")
