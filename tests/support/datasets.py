@@ -19,7 +19,7 @@ def outcomes(session, fetches, most=60, feeds=None):
 
 def described(value):
     value = np.array(value, object if isinstance(value, bytes) else None)
-    return value.dtype.name, value.shape, repr(value.tolist()) if value.dtype.kind == "f" else value.tolist()
+    return f"{value.dtype}{list(value.shape)} {value.tolist()}"
 
 
 def assert_same(remote, *datasets, most=60, passes=1):
@@ -28,6 +28,7 @@ def assert_same(remote, *datasets, most=60, passes=1):
     fetches = [
         (it.get_next(), tf.data.experimental.cardinality(ds)) for it, ds in zip(iterators, datasets, strict=True)
     ]
+    differences = []
     with tf.Session() as local:
         for place, (iterator, (element, cardinality)) in enumerate(zip(iterators, fetches, strict=True)):
             for _ in range(passes):
@@ -35,5 +36,7 @@ def assert_same(remote, *datasets, most=60, passes=1):
                     (session.run(cardinality), session.run(iterator.initializer), outcomes(session, element, most))
                     for session in (remote, local)
                 ]
-                assert ours == theirs, f"dataset {place}"
+                if ours != theirs:
+                    differences.append(f"dataset {place} gives\n{ours}\nbut in TensorFlow\n{theirs}")
+    assert not differences, "\n".join(differences)
     return ours[-1]

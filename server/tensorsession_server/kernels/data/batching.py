@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from tensorsession._protocol.dtypes import Array, dtype_name
-from tensorsession.errors import InvalidArgument
+from tensorsession._protocol.dtypes import VARIANT, Array, dtype_name
+from tensorsession.errors import DataLoss, Error, InvalidArgument
 from tensorsession_server.kernels import work
-from tensorsession_server.kernels.arrays import full, per_axis, require_rank, reserve_result
+from tensorsession_server.kernels.arrays import INT64, full, int_list, per_axis, require_rank, reserve_result
 from tensorsession_server.kernels.data.dataset import (
     UNKNOWN,
     Cursor,
@@ -26,9 +28,10 @@ from tensorsession_server.kernels.data.dataset import (
     variant_of,
     weight,
 )
-from tensorsession_server.kernels.data.mapping import Closure, before_settings, mapped
+from tensorsession_server.kernels.data.mapping import NEVER_IGNORED, Closure, before_settings, mapped
 from tensorsession_server.kernels.data.sources import row_count
 from tensorsession_server.kernels.registry import AnyArray, GraphFunction, Index, kernel
+from tensorsession_server.kernels.sparse.batching import serialize
 from tensorsession_server.kernels.stateful.joining import stacked
 from tensorsession_server.resources.elements import Element
 from tensorsession_server.resources.shapes import PartialShape
@@ -41,20 +44,32 @@ def flag(operand: Array, name: str) -> bool:
 
 
 class _Batch(Cursor):
-    """An error in an element drops the others that were gathered with it, as in TensorFlow."""
+    """An error in an element drops those gathered before it, as in TensorFlow. After a map, it drops the whole batch."""
 
     def __init__(self, source: Dataset, size: int, drops: bool, join: _Join, parent: Cursor) -> None:
         super().__init__(parent)
         self._source = source.open(self)
         self._size, self._drops, self._join = size, drops, join
+        self._fused = source.fuses == "map" and join is _stack
         self._ended = False
+
+    async def _drop(self, count: int) -> None:
+        for _ in range(count):
+            with contextlib.suppress(Error):
+                if not await self._source.take(1):
+                    return
 
     async def _take(self, most: int) -> list[Item]:
         items: list[Item] = []
         before = self._charged
         try:
             while not self._ended and len(items) < self._size:
-                more = await self._source.take(self._size - len(items))
+                try:
+                    more = await self._source.take(self._size - len(items))
+                except Error as error:
+                    if self._fused and error.reason not in NEVER_IGNORED:
+                        await self._drop(self._size - len(items) - 1)
+                    raise
                 self._ended = not more
                 items += self.hold(more)
             if not items or (self._drops and len(items) < self._size):
@@ -96,27 +111,33 @@ def _stack(elements: list[Element]) -> Element:
     return tuple(batch)
 
 
-def _pad(shapes: Sequence[PartialShape], fillers: Sequence[Array], elements: list[Element]) -> Element:
+def _padded_shape(limit: tuple[int | None, ...], tensors: Sequence[Array], position: int) -> list[int]:
+    """`limit`, with the greatest size among the tensors wherever it has none."""
+    found = {tensor.shape for tensor in tensors}
+    for shape in found:
+        if len(shape) != len(limit) or any(most is not None and n > most for n, most in zip(shape, limit, strict=True)):
+            status = DataLoss if len(shape) == len(limit) else InvalidArgument  # as in TensorFlow
+            raise status(f"component {position} has shape {shape}, which does not fit in the padded shape {limit}")
+    return [max(shape[axis] for shape in found) if size is None else size for axis, size in enumerate(limit)]
+
+
+def _pad(shapes: Sequence[tuple[int | None, ...]], fillers: Sequence[Array], elements: list[Element]) -> Element:
     components, batch = _components(elements), []
     if len(components) != len(shapes):
         raise InvalidArgument(f"the elements have {len(components)} components, but there are {len(shapes)} shapes")
     for position, (tensors, shape, filler) in enumerate(zip(components, shapes, fillers, strict=True)):
-        assert shape is not None
         if tensors[0].dtype != filler.dtype:
             raise InvalidArgument(
                 f"component {position} is {dtype_name(tensors[0].dtype)}, but its padding is {dtype_name(filler.dtype)}"
             )
-        found = {tensor.shape for tensor in tensors}
-        for each in found:
-            if len(each) != len(shape) or any(
-                most is not None and n > most for n, most in zip(each, shape, strict=True)
-            ):
-                raise InvalidArgument(f"component {position} has shape {each}, which cannot be padded to {shape}")
-        sizes = [max(each[axis] for each in found) if size is None else size for axis, size in enumerate(shape)]
-        batch.append(full((len(tensors), *sizes), filler))
+        batch.append(full((len(tensors), *_padded_shape(shape, tensors, position)), filler))
         for row, tensor in enumerate(tensors):
-            batch[-1][(row, *map(slice, tensor.shape), ...)] = tensor
+            batch[-1][row : row + 1][(slice(None), *map(slice, tensor.shape))] = tensor
     return tuple(batch)
+
+
+def in_one_batch(source: Dataset) -> Dataset:
+    return derived(partial(_Batch, source.elements(), 2**63, False, _stack), UNKNOWN, [source])
 
 
 def _batched(
@@ -152,11 +173,15 @@ def map_and_batch(
     return _batched(source, batch_size, flag(drop_remainder, "drop_remainder"))
 
 
+def _limit_in(shape: Array) -> tuple[int | None, ...]:
+    return tuple(None if size < 0 else size for size in per_axis(shape, "a padded shape"))
+
+
 def _padded(input_dataset: AnyArray, batch_size: Array, padding: Sequence[Array], drops: bool) -> AnyArray:
     if len(padding) % 2:
         raise InvalidArgument("each component needs one of padded_shapes and one of padding_values")
     stated, fillers = padding[: len(padding) // 2], padding[len(padding) // 2 :]
-    shapes = [tuple(None if size < 0 else size for size in per_axis(each, "a padded shape")) for each in stated]
+    shapes = [_limit_in(each) for each in stated]
     for filler in fillers:
         require_rank(filler, 0, "a padding value")
     return _batched(elements_in(input_dataset), batch_size, drops, partial(_pad, shapes, fillers), fillers)
@@ -171,6 +196,22 @@ def padded_batch(input_dataset: AnyArray, batch_size: Index, *padding: AnyArray)
 def padded_batch_v2(input_dataset: AnyArray, batch_size: Index, *operands: AnyArray) -> AnyArray:
     padding, (drop_remainder,) = before_settings(operands, 1)
     return _padded(input_dataset, batch_size, padding, flag(drop_remainder, "drop_remainder"))
+
+
+def _as_sparse(limit: tuple[int | None, ...], elements: list[Element]) -> Element:
+    tensors, *others = _components(elements)
+    if others:
+        raise InvalidArgument("a sparse batch needs elements of one component")
+    shape = np.array([len(tensors), *_padded_shape(limit, tensors, 0)], INT64)
+    reserve_result((sum(tensor.size for tensor in tensors), 3 * len(shape)), INT64)
+    indices = np.concatenate([np.argwhere(np.ones((1, *tensor.shape), bool)) for tensor in tensors])
+    indices[:, 0] = np.arange(len(tensors)).repeat([tensor.size for tensor in tensors])
+    return (serialize(indices, np.concatenate([tensor.reshape(-1) for tensor in tensors]), shape, out_type=VARIANT),)
+
+
+@kernel("DenseToSparseBatchDataset", "ExperimentalDenseToSparseBatchDataset")
+def sparse_batch(input_dataset: AnyArray, batch_size: Index, row_shape: Index) -> AnyArray:
+    return _batched(elements_in(input_dataset), batch_size, False, partial(_as_sparse, _limit_in(row_shape)))
 
 
 class _Unbatch(Cursor):
@@ -195,7 +236,29 @@ class _Unbatch(Cursor):
         return [tuple([column[row, ...] for column in self._columns]) for row in rows]
 
 
+def _unbatched(source: Dataset) -> Dataset:
+    return derived(partial(_Unbatch, source), UNKNOWN, [source])
+
+
 @kernel("UnbatchDataset", "ExperimentalUnbatchDataset")
 def unbatch(input_dataset: AnyArray) -> AnyArray:
-    source = elements_in(input_dataset)
-    return variant_of(derived(partial(_Unbatch, source), UNKNOWN, [source]))
+    return variant_of(_unbatched(elements_in(input_dataset)))
+
+
+class _Rebatch(_Batch):
+    def __init__(self, rows: Dataset, sizes: list[int], drops: bool, parent: Cursor) -> None:
+        super().__init__(rows, sizes[0], drops, _stack, parent)
+        self._sizes = itertools.cycle(sizes)
+
+    async def _take(self, most: int) -> list[Item]:
+        self._size = next(self._sizes)
+        return await super()._take(most)
+
+
+@kernel("RebatchDatasetV2")
+def rebatch(input_dataset: AnyArray, batch_sizes: Index, drop_remainder: AnyArray) -> AnyArray:
+    rows, sizes = _unbatched(elements_in(input_dataset)), int_list(batch_sizes.reshape(-1), "batch_sizes")
+    if min(sizes, default=0) < 1:
+        raise InvalidArgument("batch_sizes needs one size or more, and each must be 1 or more")
+    opener = partial(_Rebatch, rows, sizes, flag(drop_remainder, "drop_remainder"))
+    return variant_of(derived(opener, UNKNOWN, [rows], [batch_sizes]))

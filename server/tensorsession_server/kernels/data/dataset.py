@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tensorsession._protocol.dtypes import VARIANT, Array, dtype_name
 from tensorsession.errors import InvalidArgument, ResourceExhausted
@@ -55,6 +55,8 @@ class Dataset:
     columns: tuple[Array, ...] | None = field(default=None, repr=False)
     # Its items are 0, 1, 2 and so on.
     in_order: bool = False
+    # What made it, if TensorFlow would fuse that with a `repeat` or a `batch` that follows, which shows in the results.
+    fuses: Literal["shuffle", "map"] | None = None
     # All that it and its inputs keep alive.
     tensors: tuple[Array, ...] = field(default=(), repr=False)
     caches: tuple[Cache, ...] = ()
@@ -94,7 +96,7 @@ def derived(
     kept.update({id(tensor): tensor for each in inputs for tensor in each.tensors})
     caches = tuple({*(each for source in inputs for each in source.caches), *([cache] if cache else [])})
     cardinality = UNKNOWN if cardinality >= 2**63 else cardinality
-    return Dataset(open, cardinality, columns, in_order, tuple(kept.values()), caches, depth, stages)
+    return Dataset(open, cardinality, columns, in_order, None, tuple(kept.values()), caches, depth, stages)
 
 
 def chosen_from(source: Dataset, open: Callable[[Cursor], Cursor], cardinality: int) -> Dataset:

@@ -11,6 +11,8 @@ from tensorsession._protocol.dtypes import RESOURCE, STRING, VARIANT, dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, OutOfRange
 from tensorsession_server.kernels.context import Context
+from tensorsession_server.kernels.data.batching import in_one_batch
+from tensorsession_server.kernels.stateful.tables import initialize_table
 from tensorsession_server.kernels.data.dataset import Dataset, dataset_in, sole_result
 from tensorsession_server.kernels.data.passes import Pass
 from tensorsession_server.kernels.registry import AnyArray, DType, GraphFunction, Shape, kernel
@@ -210,6 +212,15 @@ async def reduce(
         async for element in elements:
             state = await f(elements.scope.session, [*state, *element, *captured])
     return _checked(state, output_types, output_shapes)
+
+
+@kernel("InitializeTableFromDataset", blocks=False)
+async def initialize_table_from(context: Context, table_handle: AnyArray, dataset: AnyArray) -> None:
+    with Pass(context.session, in_one_batch(dataset_in(dataset))) as batches:
+        pairs = await batches.next()
+    if pairs is None or len(pairs) != 2:
+        raise InvalidArgument("a table needs a dataset of one or more pairs of a key and a value")
+    await initialize_table(context, table_handle, *pairs)
 
 
 @kernel("DatasetCardinality", "ExperimentalDatasetCardinality")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from tensorsession_server.kernels.registry import INDEX, AnyArray, DType, GraphF
 
 _BOOL = np.dtype(bool)
 # These are the server's refusals, and no fault of an element's.
-_NEVER_IGNORED = ("MEMORY_LIMIT", "GRAPH_LIMIT", "NO_FILES_DIR", "OUTSIDE_FILES_DIR")
+NEVER_IGNORED = ("MEMORY_LIMIT", "GRAPH_LIMIT", "NO_FILES_DIR", "OUTSIDE_FILES_DIR")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,8 @@ class _Map(Cursor):
 
 def mapped(source: Dataset, function: Closure, keeps_cardinality: bool) -> Dataset:
     total = source.cardinality if keeps_cardinality else UNKNOWN
-    return derived(partial(_Map, source, function, keeps_cardinality), total, [source], function.captured)
+    opener = partial(_Map, source, function, keeps_cardinality)
+    return replace(derived(opener, total, [source], function.captured), fuses="map")
 
 
 def _register_map(*ops: str, settings: int) -> None:
@@ -152,7 +153,7 @@ class _IgnoreErrors(Cursor):
             try:
                 return await self._source.take(most)
             except Error as error:
-                if error.reason in _NEVER_IGNORED:
+                if error.reason in NEVER_IGNORED:
                     raise
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from tensorsession.errors import Error, FailedPrecondition, InvalidArgument
@@ -35,8 +36,8 @@ from tensorsession_server.kernels.registry import AnyArray, Index, kernel
     "OptimizeDataset",
     "OptimizeDatasetV2",
     "OptionsDataset",
-    "PrefetchDataset",
     "PrivateThreadPoolDataset",
+    "RewriteDataset",
     "UnwrapDatasetVariant",
     "WrapDatasetVariant",
 )
@@ -44,6 +45,13 @@ def tuned(input_dataset: AnyArray, *settings: AnyArray) -> AnyArray:
     """These change how TensorFlow makes the elements, and not what they are."""
     dataset_in(input_dataset)
     return input_dataset
+
+
+@kernel("PrefetchDataset")
+def prefetch(input_dataset: AnyArray, buffer_size: Index) -> AnyArray:
+    """Elements are made when they are asked for."""
+    source = dataset_in(input_dataset)
+    return variant_of(replace(source, fuses=None) if at_least(-1, buffer_size, "buffer_size") else source)
 
 
 class _Repeat(Cursor):
@@ -64,6 +72,8 @@ class _Repeat(Cursor):
             self._epoch.close()
             self._epoch = None
             self._left = 0 if self._left < 0 and self._is_new else self._left - 1
+            if not self._left and self._source.fuses != "shuffle":
+                self._source.open(self).close()  # TensorFlow begins one epoch too many, which spends a shuffle's seeds
         return []
 
 
@@ -75,7 +85,8 @@ def repeated(source: Dataset, count: int) -> Dataset:
 
 @kernel("RepeatDataset")
 def repeat(input_dataset: AnyArray, count: Index) -> AnyArray:
-    return variant_of(repeated(dataset_in(input_dataset), scalar_int(count, "count")))
+    source, epochs = dataset_in(input_dataset), scalar_int(count, "count")
+    return input_dataset if epochs == 1 else variant_of(repeated(source, epochs))
 
 
 class _Slice(Cursor):
@@ -115,6 +126,8 @@ def take(input_dataset: AnyArray, count: Index) -> AnyArray:
 @kernel("SkipDataset")
 def skip(input_dataset: AnyArray, count: Index) -> AnyArray:
     source, skipped = dataset_in(input_dataset), scalar_int(count, "count")
+    if not skipped:
+        return input_dataset
     total = source.cardinality if source.cardinality < 0 else 0 if skipped < 0 else max(0, source.cardinality - skipped)
     return variant_of(chosen_from(source, partial(_Slice, source, skipped, 1, 0 if skipped < 0 else _ALL), total))
 

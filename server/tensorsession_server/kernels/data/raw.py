@@ -35,7 +35,7 @@ def _numbers(strings: Array, length: int, dtype: DType, little_endian: bool) -> 
     reserve_bytes(strings.size * (length + _STRING_BYTES))
     data = bytearray().join([string[:length].ljust(length, b"\0") for string in strings.flat])
     if dtype.kind == "b":
-        return np.ndarray(shape, np.uint8, data) != 0
+        return np.ndarray(shape, np.uint8, data).astype(dtype)
     numbers: Array = np.ndarray(shape, dtype, data)
     return numbers if little_endian else numbers.byteswap(inplace=True)
 

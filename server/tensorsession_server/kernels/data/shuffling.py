@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,11 +70,14 @@ class _Shuffle(Cursor):
         self.charge(_GENERATOR_BYTES)
         self._size = size
         self._words = seeds.for_a_pass()
-        self._source: Cursor | None = dataset.open(self)
+        self._unopened: Dataset | None = dataset
+        self._source: Cursor | None = None
         self._buffer: list[Any] = []
         self._start = 0
 
     async def _take(self, most: int) -> list[Item]:
+        if self._unopened is not None:  # as late as in TensorFlow, for the sake of an earlier shuffle's seeds
+            self._source, self._unopened = self._unopened.open(self), None
         buffer, size, start = self._buffer, self._size, self._start
         while self._source is not None and len(buffer) - start < size:
             items = await self._source.take(size + most - 1 - (len(buffer) - start))
@@ -102,7 +106,7 @@ def _shuffled(input_dataset: AnyArray, buffer_size: Index, seeds: _Seeds) -> Dat
     source = dataset_in(input_dataset)
     whole = scalar_int(buffer_size, "buffer_size") == UNKNOWN  # from `shuffle(dataset.cardinality())`
     size = 2**63 if whole else at_least(1, buffer_size, "buffer_size")
-    return chosen_from(source, partial(_Shuffle, source, size, seeds), source.cardinality)
+    return replace(chosen_from(source, partial(_Shuffle, source, size, seeds), source.cardinality), fuses="shuffle")
 
 
 @kernel("ShuffleDataset", "ShuffleDatasetV3", changes_state=False)
