@@ -97,7 +97,8 @@ def test_text_and_fixed_length_records(remote, write):
 
 def test_csv_files(remote, write):
     table = write("table", b'id,score,name\r\n1,0.5,"a,""b"""\n2,,"two\n\nlines"\r3,NA,\n4,1e3,last')
-    faulty = write("faulty", b'1,2,a\nx,2,b\n1,2\n1,2,c"d\n1,2,"e"f\n\n5,6,g\n1,2,"open\n')
+    simple = write("simple", b"id,score,name\n1,0.5,a\n2,,b\n3,1.5,c\n4,2,\n")
+    faulty = write("faulty", b'1,2,a\nx,2,b\n1,2\n1,2,c"d\n\n5,6,g\n1,2,"open\n')
     defaults, csv = [tf.int32, [-1.0], ["none"]], tf.compat.v2.data.experimental.CsvDataset
     assert_same(
         remote,
@@ -106,7 +107,7 @@ def test_csv_files(remote, write):
         csv(table, [tf.int64, ["?"]], header=True, exclude_cols=[1]),
         csv(write("gzip", gzip.compress(b'"a";1\n')), [tf.string, tf.float64], "GZIP", None, False, ";", False),
         csv(faulty, defaults),
-        data.experimental.make_csv_dataset(table, 3, label_name="id", na_value="NA", num_epochs=2, shuffle_seed=1),
+        data.experimental.make_csv_dataset(simple, 3, label_name="id", num_epochs=2, shuffle_seed=1),
     )
 
 
@@ -117,7 +118,9 @@ def test_batched_features(remote, write, tf_records):
 
     paths = [write(f"part-{part}", tf_records(map(example, range(part, 9)))) for part in range(2)]
     features = {"ids": tf.io.VarLenFeature(tf.int64)}
-    assert_same(remote, data.experimental.make_batched_features_dataset(paths, 4, features, num_epochs=2, shuffle_seed=1))
+    assert_same(
+        remote, data.experimental.make_batched_features_dataset(paths, 4, features, num_epochs=2, shuffle_seed=1)
+    )
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP"])

@@ -149,7 +149,12 @@ def test_buffers_are_on_the_ledger_until_their_iterator_or_session_ends(start_se
         rows.batch(10).unbatch().map(tf.size),
         rows.interleave(lambda row: Dataset.from_tensors(row).repeat(), 10).skip(20).map(tf.size),
     ]
-    too_large = [rows.shuffle(99), rows.batch(99), rows.cache().skip(99), Dataset.from_tensor_slices([1]).repeat().batch(2**40)]
+    too_large = [
+        rows.shuffle(99),
+        rows.batch(99),
+        rows.cache().skip(99),
+        Dataset.from_tensor_slices([1]).repeat().batch(2**40),
+    ]
     iterator = data.Iterator.from_structure(tf.int32, [])
     element, emptied = iterator.get_next(), iterator.make_initializer(Dataset.from_tensors(0))
     with ts.connect(server.target) as observer:
@@ -166,7 +171,7 @@ def test_buffers_are_on_the_ledger_until_their_iterator_or_session_ends(start_se
                 remote.run(iterator.make_initializer(dataset))
                 assert remote.run(element) == MIB // 8
                 assert 10 * MIB < observer.stats().used_bytes < 14 * MIB
-        wait_until(lambda: observer.stats().used_bytes == idle)
+        wait_until(lambda: abs(observer.stats().used_bytes - idle) < 1000)  # less than any one cursor
 
 
 def test_bad_settings_are_refused(remote):

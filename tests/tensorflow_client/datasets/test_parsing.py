@@ -148,7 +148,12 @@ def test_raw_bytes(both):
     for dtype in (tf.uint8, tf.int16, tf.int64, tf.half, tf.float32, tf.complex64):
         both.same(io.decode_raw(strings, dtype), io.decode_raw(strings[0][0], dtype, little_endian=False))
     both.same(io.decode_raw([b"", b""], tf.int32), io.decode_raw(b"\0\1", tf.bool))
-    both.same([tf.compat.v2.io.decode_raw([b"abcdefg", b"a", b""], tf.uint16, order, fixed_length=4) for order in (True, False)])
+    both.same(
+        [
+            tf.compat.v2.io.decode_raw([b"abcdefg", b"a", b""], tf.uint16, order, fixed_length=4)
+            for order in (True, False)
+        ]
+    )
     both.refused(io.decode_raw([b"ab", b"a"], tf.uint8), io.decode_raw(b"abc", tf.int16))
     both.same(io.decode_compressed([gzip.compress(b"abc" * 10**6)], "GZIP"))
     both.same(io.decode_compressed(zlib.compress(b"abc"), "ZLIB"))

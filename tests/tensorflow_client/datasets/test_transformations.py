@@ -191,7 +191,7 @@ def random_pipeline(draw):
     return dataset.take(200).batch(25)
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_pipelines(remote, seed):
     draw = random.Random(seed)
     assert_same(remote, *(random_pipeline(draw) for _ in range(10)))

@@ -34,7 +34,6 @@ from tensorsession_server.kernels.registry import AnyArray, GraphFunction, Index
 from tensorsession_server.kernels.sparse.batching import serialize
 from tensorsession_server.kernels.stateful.joining import stacked
 from tensorsession_server.resources.elements import Element
-from tensorsession_server.resources.shapes import PartialShape
 
 _Join: TypeAlias = Callable[[list[Item]], Element]
 

@@ -12,7 +12,6 @@ from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound, OutOfRange
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.data.batching import in_one_batch
-from tensorsession_server.kernels.stateful.tables import initialize_table
 from tensorsession_server.kernels.data.dataset import Dataset, dataset_in, sole_result
 from tensorsession_server.kernels.data.passes import Pass
 from tensorsession_server.kernels.registry import AnyArray, DType, GraphFunction, Shape, kernel
@@ -26,6 +25,7 @@ from tensorsession_server.kernels.stateful.resources import (
     name_in_session,
     resolve,
 )
+from tensorsession_server.kernels.stateful.tables import initialize_table
 from tensorsession_server.kernels.stateful.variants import OptionalValue
 from tensorsession_server.memory.values import box, compact
 from tensorsession_server.resources.elements import Element

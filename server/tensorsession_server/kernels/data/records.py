@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import io
-import struct
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any, AnyStr, BinaryIO
 
-import google_crc32c
-
 from tensorsession._protocol.text import quote
 from tensorsession.errors import DataLoss, InvalidArgument
+from tensorsession_server.kernels.io.checksums import checksum
 from tensorsession_server.kernels.io.files import Files, file_errors, shown
 from tensorsession_server.kernels.work import LARGE_BYTES, reserve_bytes
 
@@ -21,8 +19,9 @@ _WINDOW_BITS = {b"": 0, b"ZLIB": zlib.MAX_WBITS, b"GZIP": zlib.MAX_WBITS + 16}
 # A long record is read in pieces, each reserved, since only reading can tell what compressed data will come to.
 _PIECE = LARGE_BYTES
 BUFFER_BYTES = 64 * 1024
-_HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
-RECORD_FRAMING = _HEADER.size + _CHECKSUM.size
+_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_HEADER_BYTES = _LENGTH_BYTES + _CHECKSUM_BYTES
+RECORD_FRAMING = _HEADER_BYTES + _CHECKSUM_BYTES
 
 
 def window_bits(compression: bytes) -> int:
@@ -101,26 +100,21 @@ def skip(stream: BinaryIO, size: int) -> bool:
     return not size
 
 
-def _masked_checksum(data: bytes) -> int:
-    checksum: int = google_crc32c.value(data)
-    return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
 def tf_records(stream: BinaryIO, offset: int = 0) -> Iterator[bytes]:
     """Each is a length, its checksum, the data, and its checksum."""
     skip(stream, offset)
-    while header := stream.read(_HEADER.size):
-        if len(header) < _HEADER.size:
+    while header := stream.read(_HEADER_BYTES):
+        if len(header) < _HEADER_BYTES:
             raise DataLoss(f"the record at byte {offset} is cut short")
-        length, checksum = _HEADER.unpack(header)
-        if checksum != _masked_checksum(header[:8]):
+        length = int.from_bytes(header[:_LENGTH_BYTES], "little")
+        if header[_LENGTH_BYTES:] != checksum(header[:_LENGTH_BYTES]):
             raise DataLoss(
                 f"the record at byte {offset} is damaged, or this is no TFRecord file of this compression_type"
             )
-        data, footer = read_up_to(stream, length), stream.read(_CHECKSUM.size)
-        if len(footer) < _CHECKSUM.size:
+        data, footer = read_up_to(stream, length), stream.read(_CHECKSUM_BYTES)
+        if len(footer) < _CHECKSUM_BYTES:
             raise DataLoss(f"the record at byte {offset} is cut short")
-        if footer != _CHECKSUM.pack(_masked_checksum(data)):
+        if footer != checksum(data):
             raise DataLoss(f"the record at byte {offset} is damaged")
         yield data
         offset += length + RECORD_FRAMING
@@ -128,8 +122,8 @@ def tf_records(stream: BinaryIO, offset: int = 0) -> Iterator[bytes]:
 
 def framed(data: bytes) -> bytes:
     """As a record of a TFRecord file."""
-    header = _HEADER.pack(len(data), _masked_checksum(len(data).to_bytes(8, "little")))
-    return b"".join([header, data, _CHECKSUM.pack(_masked_checksum(data))])
+    length = len(data).to_bytes(_LENGTH_BYTES, "little")
+    return b"".join([length, checksum(length), data, checksum(data)])
 
 
 def lines(stream: BinaryIO) -> Iterator[bytes]:
