@@ -43,7 +43,7 @@ def flag(operand: Array, name: str) -> bool:
 
 
 class _Batch(Cursor):
-    """An error in an element drops those gathered before it, as in TensorFlow. After a map, it drops the whole batch."""
+    """As in TensorFlow, an error drops the elements gathered before it, and after a map the whole batch."""
 
     def __init__(self, source: Dataset, size: int, drops: bool, join: _Join, parent: Cursor) -> None:
         super().__init__(parent)
