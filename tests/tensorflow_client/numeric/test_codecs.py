@@ -186,7 +186,7 @@ def test_the_server_works_with_its_own_files(start_server, fresh_graph, tmp_path
         session.run(raw.WriteImageSummary(tensor=PIXELS[None], bad_color=np.zeros(4, "uint8"), **written))
         session.run(raw.WriteAudioSummary(tensor=sound, sample_rate=8000.0, **written))
         expected = session.run(
-            [tf.summary.image("seen", PIXELS[None]), raw.AudioSummary(tag="seen", tensor=sound, sample_rate=8000)]
+            [tf.summary.image("seen", PIXELS[None]), raw.AudioSummaryV2(tag="seen", tensor=sound, sample_rate=8000)]
         )
         np.testing.assert_equal(*session.run(draws))
     _, *events = tf.train.summary_iterator(str(next((tmp_path / "logs").iterdir())))

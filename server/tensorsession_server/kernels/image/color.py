@@ -8,7 +8,7 @@ from tensorsession.errors import Error, FailedPrecondition, InvalidArgument
 from tensorsession_server.kernels.arithmetic import narrow
 from tensorsession_server.kernels.arrays import FLOAT32, require_min_rank, widened
 from tensorsession_server.kernels.image.pixels import scalar_float
-from tensorsession_server.kernels.registry import FLOAT, REAL, AnyArray, Array, kernel
+from tensorsession_server.kernels.registry import FLOAT, AnyArray, Array, kernel
 from tensorsession_server.kernels.work import reserve
 
 
@@ -78,10 +78,3 @@ def adjust_contrast(images: Array, contrast_factor: AnyArray) -> Array:
         return images
     mean = values.mean(-3, keepdims=True).mean(-2, keepdims=True)
     return narrow((values - mean) * factor + mean, images.dtype)
-
-
-@kernel("AdjustContrast", dtypes=REAL)
-def adjust_contrast_within(images: Array, contrast_factor: AnyArray, min_value: AnyArray, max_value: AnyArray) -> Array:
-    reserve((2, images.size), FLOAT32)
-    adjusted = adjust_contrast(narrow(images, FLOAT32), contrast_factor)
-    return adjusted.clip(scalar_float(min_value, "min_value"), scalar_float(max_value, "max_value"))

@@ -93,11 +93,6 @@ def audio_summary(tag: AnyArray, tensor: Array, sample_rate: Array, *, max_outpu
     return _first_of(tensor if tensor.ndim == 3 else tensor[..., None], max_outputs, tag, b"audio", _AUDIO, describe)
 
 
-@kernel("AudioSummary", dtypes={FLOAT32})
-def audio_summary_by_attribute(tag: AnyArray, tensor: Array, *, sample_rate: float, max_outputs: int = 3) -> AnyArray:
-    return audio_summary(tag, tensor, np.array(sample_rate, FLOAT32), max_outputs=max_outputs)
-
-
 @kernel("WriteImageSummary", dtypes=FLOAT | {UINT8}, blocks=False)
 async def write_images(
     context: Context,
