@@ -51,6 +51,8 @@ CASES = {
     "max_resources": (1, lambda session: [session.staging_map(shared_name=name) for name in "ab"], "RESOURCE_LIMIT"),
     "max_graph_nodes": (2, lambda session: session.extend(graph(*(node(n, "NoOp") for n in "abc"))), "GRAPH_LIMIT"),
     "max_graph_size": ("4KiB", lambda session: session.extend(graph(const("c", np.zeros(2000)))), "GRAPH_LIMIT"),
+    "max_strings": (3, lambda session: session.put(np.full(70_000, b"a", object)), "COUNT_LIMIT"),
+    "max_batch_items": (9, lambda session: session.staging_map().put_batch(np.zeros(10)), "COUNT_LIMIT"),
     "max_rank": (2, lambda session: session.staging_map().put(None, np.zeros((1, 1, 1))), "RANK_LIMIT"),
     "max_nesting": (1, nest_loops, "NESTING_LIMIT"),
     "max_message_size": ("8KiB", lambda session: session.put(np.zeros(2000)), "MESSAGE_LIMIT"),

@@ -48,6 +48,8 @@ class Limits:
     max_resources: int = _limit(1_000_000, "count", "Shared maps, variables, queues and tables of one tenant.")
     max_graph_nodes: int = _limit(1_000_000, "count", "Nodes in a session's graph, its functions included.")
     max_graph_size: int = _limit(2 * GIB, "bytes", "Size of a session's graph, its constants included.")
+    max_strings: int = _limit(16_000_000, "count", "Strings in the tensors of one request.")
+    max_batch_items: int = _limit(16_000_000, "count", "Items that one call puts or names.")
     max_rank: int = _limit(64, "count", "Dimensions of a tensor that a client sends; 64 at most.")
     max_nesting: int = _limit(
         64, "count", f"Depth of function calls and loops within each other; {DEEPEST_NESTING} at most."

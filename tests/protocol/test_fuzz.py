@@ -23,7 +23,7 @@ from tensorsession import errors
 from tensorsession._protocol import frames, memory, protobuf
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.methods import METHODS, SERVICE
-from tensorsession._protocol.tensors import varint
+from tensorsession._protocol.strings import varint
 from tensorsession.v1.cluster_pb2 import MapOpRequest
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession.v1.session_pb2 import PutTensorRequest, RunRequest

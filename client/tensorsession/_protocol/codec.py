@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic, Protocol, TypeAlias
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.memory import Descriptor
@@ -13,13 +13,22 @@ from tensorsession._protocol.methods import Method
 from tensorsession._protocol.payloads import Arrival, Payload, Payloads, Piece
 from tensorsession.errors import Error, ResourceExhausted
 
-# May refuse a size in bytes, before a few typed values are expanded to it.
-Admit: TypeAlias = Callable[[int], None]
 Encoded: TypeAlias = tuple[bytes, Payloads]
+# About what Python spends on a tensor or an item that it decodes.
+OBJECT_BYTES = 400
+
+
+class Admit(Protocol):
+    def __call__(self, size: int, strings: int = 0) -> None:
+        """May refuse the bytes, and the count of strings, that a decoder is about to make."""
 
 
 class Codec(ABC, Generic[Piece]):
     """That of one link, and so of one thread. A call's `number` is its name on that link."""
+
+    @abstractmethod
+    def twin(self) -> Codec[Piece]:
+        """One for another thread."""
 
     @abstractmethod
     def request(self, number: int, method: Method, envelope: Envelope, request: Any) -> Encoded:

@@ -91,6 +91,9 @@ class FrameCodec(Codec[Frame]):
         self._pack = Packer().pack
         self._unpack = Unpacker().unpack
 
+    def twin(self) -> FrameCodec:
+        return FrameCodec(passes_files=self._passes_files, makes_files=self._makes_files)
+
     def request(self, number: int, method: Method, envelope: Envelope, request: Any) -> Encoded:
         body, payloads = self._pack(request)
         envelope.payload_sizes = payloads.sizes
@@ -112,7 +115,7 @@ class FrameCodec(Codec[Frame]):
         return HEADER.pack(CANCEL, 0, 0, 0, number)
 
     def decode(self, kind: Any, body: Any, payloads: Sequence[Array], admit: Admit | None = None) -> Any:
-        return self._unpack(kind, body, payloads)
+        return self._unpack(kind, body, payloads, admit)
 
     def pieces(self, number: int, payloads: Sequence[Payload]) -> Iterator[Frame]:
         for payload in payloads:

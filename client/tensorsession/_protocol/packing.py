@@ -6,6 +6,7 @@ A small tensor is `[dtype, shape, bytes]`, a large one `[dtype, shape, payload, 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tensorsession._protocol import messages as m
-from tensorsession._protocol.dtypes import FROM_WIRE, TO_WIRE, Array
+from tensorsession._protocol.codec import OBJECT_BYTES, Admit
+from tensorsession._protocol.dtypes import FROM_WIRE, STRING, TO_WIRE, Array
 from tensorsession._protocol.payloads import PAYLOAD_BYTES, Payloads
 from tensorsession._protocol.stream import serialized
-from tensorsession._protocol.tensors import from_content, join_strings
+from tensorsession._protocol.strings import content_of, total_length
+from tensorsession._protocol.tensors import from_content
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1.graph_pb2 import GraphDef
 
@@ -51,7 +54,7 @@ class Packer:
         if isinstance(tensor, m.Reference):
             return tensor.kind, tensor.name, 0 if tensor.dtype is None else TO_WIRE[tensor.dtype], tensor.shape
         dtype = tensor.dtype
-        content = np.frombuffer(join_strings(tensor.ravel().tolist()), np.uint8) if dtype.hasobject else tensor
+        content = content_of(tensor) if dtype.hasobject else tensor
         if self._payloads.stays_inline(content.nbytes):
             return TO_WIRE[dtype], tensor.shape, content.tobytes()
         return TO_WIRE[dtype], tensor.shape, self._payloads.add([content]), 0, content.nbytes
@@ -96,13 +99,14 @@ def _whole_buffer(tensors: list[Array], offsets: list[int], size: int) -> list[A
 class Unpacker:
     def __init__(self) -> None:
         self._payloads: Sequence[Array] = ()
+        self._admit: Admit | None = None
         self._decoders: dict[type, Any] = {}
 
-    def unpack(self, kind: Any, data: Any, payloads: Sequence[Array]) -> Any:
+    def unpack(self, kind: Any, data: Any, payloads: Sequence[Array], admit: Admit | None = None) -> Any:
         decode = self._decoders.get(kind)
         if decode is None:
             decode = self._decoders[kind] = msgspec.msgpack.Decoder(kind, dec_hook=self._unpack).decode
-        self._payloads = payloads
+        self._payloads, self._admit = payloads, admit
         try:
             return decode(data)
         except (msgspec.DecodeError, DecodeError, LookupError, OverflowError, RecursionError, UnicodeError) as error:
@@ -112,6 +116,8 @@ class Unpacker:
 
     def _unpack(self, kind: Any, packed: Any) -> Any:
         """msgspec reports a TypeError or a ValueError from here as it does any other fault of the message."""
+        if self._admit is not None:
+            self._admit(OBJECT_BYTES * (len(packed) if kind is m.Fields and packed else 1))
         if packed is None:
             return None
         if kind is m.Fields:
@@ -141,4 +147,8 @@ class Unpacker:
                 return array
         if not all(type(size) is int and size >= 0 for size in shape) or len(shape) > 64:
             raise ValueError("this is no shape")
-        return from_content(FROM_WIRE[number], tuple(shape), content)
+        if self._admit is None or FROM_WIRE[number] != STRING:
+            return from_content(FROM_WIRE[number], tuple(shape), content)
+        self._admit(len(content), min(math.prod(shape), len(content)))
+        total_length(array := from_content(STRING, tuple(shape), content))  # counted here, which may be off the loop
+        return array

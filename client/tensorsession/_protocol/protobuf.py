@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,12 +15,13 @@ from msgspec import inspect
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol import tensors
-from tensorsession._protocol.codec import Admit
+from tensorsession._protocol.codec import OBJECT_BYTES, Admit
 from tensorsession._protocol.dtypes import RESOURCE, Array, dtype_from_wire
 from tensorsession._protocol.layouts import LAYOUTS, layout_of
 from tensorsession._protocol.methods import HELLO, METHODS, Method
 from tensorsession._protocol.payloads import Payloads
 from tensorsession._protocol.stacks import tensors_of
+from tensorsession._protocol.strings import split_strings, total_length
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession.v1 import stream_pb2, tensor_pb2
@@ -111,9 +113,22 @@ def read_tensor(proto: tensor_pb2.TensorProto, source: Source, label: str) -> m.
             return m.Reference(m.TENSOR_ARRAY, proto.tensor_array)
         if proto.dtype == tensor_pb2.DT_RESOURCE:
             return m.Reference(m.RESOURCE_HANDLE, _resource_handle(proto))
-        return tensors.decode_tensor(proto, source.payloads, admit=source.admit, writable=source.writable)
+        if source.admit is None:
+            return tensors.decode_tensor(proto, source.payloads, writable=source.writable)
+        return _admitted_tensor(proto, source, source.admit)
     except Error as error:
         raise type(error)(f"{label}: {error.message}", error.reason) from None
+
+
+def _admitted_tensor(proto: tensor_pb2.TensorProto, source: Source, admit: Admit) -> Array:
+    if proto.dtype != tensor_pb2.DT_STRING:
+        admit(OBJECT_BYTES)
+        return tensors.decode_tensor(proto, source.payloads, admit=admit)
+    apart = proto.HasField("payload") and proto.payload < len(source.payloads)
+    count = max(math.prod(tensors.decode_shape(proto.tensor_shape)), len(proto.string_val))
+    admit(OBJECT_BYTES + (len(source.payloads[proto.payload]) if apart else 0), count)
+    total_length(strings := tensors.decode_tensor(proto, source.payloads, admit=admit))  # here, perhaps off the loop
+    return strings
 
 
 def write_tensor(tensor: m.Tensor, proto: tensor_pb2.TensorProto, payloads: Payloads | None) -> None:
@@ -133,7 +148,7 @@ def _resource_handle(proto: tensor_pb2.TensorProto) -> str:
     resources = list(proto.resource_handle_val)
     if content := proto.tensor_content:
         try:
-            resources = [tensor_pb2.ResourceHandleProto.FromString(tensors.split_strings(memoryview(content), 1)[0])]
+            resources = [tensor_pb2.ResourceHandleProto.FromString(split_strings(memoryview(content), 1)[0])]
         except DecodeError:
             resources = []
     if len(resources) != 1 or resources[0].container != _HANDLE_CONTAINER:
@@ -198,7 +213,7 @@ def _write_stack(stack: m.MapItemStack, proto: Any, payloads: Payloads | None) -
 
 
 def _packed(integers: Any) -> bytes:
-    return np.array(integers[:], np.int64).tobytes()
+    return tensors.numbers(integers, np.int64).tobytes()
 
 
 _Read: TypeAlias = Callable[[Any, Source], Any]
@@ -272,7 +287,7 @@ def _repeated(name: str, declared: Any, of_messages: bool) -> _Field:
         for value in values:
             write_one(value, getattr(parent, name).add(), payloads)
 
-    return _Field(lambda parent, source: [read_one(each, source) for each in getattr(parent, name)[:]], write_all)
+    return _Field(lambda parent, source: [read_one(each, source) for each in getattr(parent, name)], write_all)
 
 
 def _converters(kind: Any, name: str) -> tuple[_Read, _Write]:

@@ -15,7 +15,7 @@ from tensorsession._protocol.messages import Envelope
 from tensorsession._protocol.methods import HELLO, Method
 from tensorsession._protocol.payloads import Payload, Payloads, slabs
 from tensorsession._protocol.protobuf import BINDINGS
-from tensorsession._protocol.tensors import read_varint, varint
+from tensorsession._protocol.strings import read_varint, varint
 from tensorsession._protocol.text import shortened
 from tensorsession.v1.stream_pb2 import CallError, StreamRequest, StreamResponse
 
@@ -40,6 +40,9 @@ class StreamCodec(Codec[bytes]):
 
     def __init__(self, epoch: int = 0) -> None:
         self._epoch = epoch
+
+    def twin(self) -> StreamCodec:
+        return self
 
     def request(self, number: int, method: Method, envelope: Envelope, request: Any) -> Encoded:
         message, payloads = StreamRequest(id=number), Payloads()

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tensorsession._protocol.dtypes import FROM_WIRE, STRING, TO_WIRE, Array, DType, dtype_from_wire, dtype_name
 from tensorsession._protocol.payloads import Payloads
+from tensorsession._protocol.strings import content_of, in_slices, split_strings, string_array
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1 import tensor_pb2 as pb
 
 MAX_RANK = 64  # NumPy's
+_MANY_VALUES = 4096
 _BOOL = np.dtype(bool)
 # The typed field for each dtype, and the type that its values have.
 _TYPED_FIELDS: dict[int, tuple[str, type]] = {
@@ -65,14 +68,15 @@ def header(dtype: DType, shape: tuple[int, ...]) -> bytes:
 def encode_tensor(array: Array, proto: pb.TensorProto, payloads: Payloads | None = None) -> None:
     """Fills `proto`. If there are `payloads`, a large array joins them instead."""
     proto.MergeFromString(header(array.dtype, array.shape))
-    strings = array.ravel().tolist() if array.dtype.hasobject else None
-    if payloads is not None and not payloads.stays_inline(array.nbytes if strings is None else sum(map(len, strings))):
-        proto.payload = payloads.add([array if strings is None else np.frombuffer(join_strings(strings), np.uint8)])
-        return
-    if strings is None:
-        proto.tensor_content = array.tobytes()
+    strings = array.dtype.hasobject
+    size = array.size + sum([sum(map(len, some)) for some in in_slices(array)]) if strings else array.nbytes
+    if payloads is not None and not payloads.stays_inline(size):
+        proto.payload = payloads.add([content_of(array)])
+    elif strings:
+        for some in in_slices(array):
+            proto.string_val.extend(some)
     else:
-        proto.string_val.extend(strings)
+        proto.tensor_content = array.tobytes()
 
 
 def decode_tensor(
@@ -114,7 +118,7 @@ def from_content(dtype: DType, shape: tuple[int, ...], content: Any) -> Array:
     count = math.prod(shape)
     if dtype.hasobject:
         _require_string(dtype)
-        return _shaped(_object_array(split_strings(memoryview(content), count)), shape)
+        return _shaped(split_strings(memoryview(content), count), shape)
     if len(content) != count * dtype.itemsize:
         raise _malformed(
             f"shape {shape} of {dtype.name} needs {count * dtype.itemsize} bytes, but the content has {len(content)}"
@@ -136,7 +140,9 @@ def _from_typed_values(
     count = math.prod(shape)
     if not given:
         _require_no_stray_values(proto, dtype, field)
-    values = _object_array(given[:]) if dtype == STRING else np.array(given[:], field_type)
+    elif admit is not None and len(given) > _MANY_VALUES:
+        admit(len(given) * 8)
+    values = string_array(given) if dtype == STRING else numbers(given, field_type)
     if dtype.kind == "c":
         if len(values) % 2:
             raise _malformed(f"{field} holds real, imaginary pairs, but has {len(values)} values")
@@ -156,6 +162,11 @@ def _from_typed_values(
     return _shaped(expanded, shape)
 
 
+def numbers(given: Any, field_type: type) -> Array:
+    """Of a repeated field."""
+    return np.fromiter(chain.from_iterable(in_slices(given)), field_type, len(given))
+
+
 def _require_no_stray_values(proto: pb.TensorProto, dtype: DType, field: str) -> None:
     # TensorFlow would read zeros, which hides the slip from someone who writes JSON by hand.
     for other, _ in proto.ListFields():
@@ -168,64 +179,8 @@ def _require_string(dtype: DType) -> None:
         raise InvalidArgument(f"a {dtype_name(dtype)} tensor cannot be sent by value", "UNSUPPORTED_DTYPE")
 
 
-def _object_array(items: Sequence[bytes]) -> Array:
-    array = np.empty(len(items), object)
-    array[:] = items
-    return array
-
-
 def _shaped(flat: Array, shape: tuple[int, ...]) -> Array:
     try:
         return flat.reshape(shape)
     except ValueError:
         raise _malformed(f"shape {shape} is too large to index, though it has no elements") from None
-
-
-def varint(number: int) -> bytes:
-    if number < 0x80:
-        return bytes((number,))
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
-
-
-def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it. IndexError if it is cut off or over 64 bits."""
-    number = 0
-    for shift in range(0, 64, 7):
-        byte = data[position]
-        position += 1
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return number, position
-    raise IndexError("varint too long")
-
-
-def join_strings(strings: Sequence[bytes]) -> bytes:
-    return b"".join([*(varint(len(string)) for string in strings), *strings])
-
-
-def content_of(array: Array) -> Array:
-    """An array whose bytes are in the layout of `tensor_content`."""
-    return np.frombuffer(join_strings(array.ravel().tolist()), np.uint8) if array.dtype.hasobject else array
-
-
-def split_strings(content: memoryview, count: int) -> list[bytes]:
-    lengths = []
-    position = 0
-    try:
-        for _ in range(min(count, len(content) + 1)):
-            length, position = read_varint(content, position)
-            lengths.append(length)
-    except IndexError:
-        raise _malformed(f"tensor_content ends before the lengths of its {count} strings do") from None
-    if position + sum(lengths) != len(content):
-        raise _malformed(f"the {count} strings' lengths add up to {sum(lengths)}, not {len(content) - position} bytes")
-    strings = []
-    for length in lengths:
-        strings.append(bytes(content[position : position + length]))
-        position += length
-    return strings

@@ -11,7 +11,7 @@ from tensorsession._protocol.dtypes import RESOURCE, STRING, Array, dtype_name
 from tensorsession._protocol.methods import Method
 from tensorsession._protocol.payloads import PAYLOAD_BYTES
 from tensorsession.errors import Error, InvalidArgument
-from tensorsession_server.memory.ledger import Account
+from tensorsession_server.kernels import work
 from tensorsession_server.memory.values import box, size_of
 from tensorsession_server.resources.handles import HandleResource
 from tensorsession_server.resources.staging_map.map import StagingMap
@@ -21,6 +21,8 @@ from tensorsession_server.sessions.replies import Reply
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer
 from tensorsession_server.sessions.tenant import Tenant
+
+STRINGS_PER_PART = 32
 
 
 class Call:
@@ -43,6 +45,8 @@ class Call:
     # What its response holds: the bytes of small tensors, and the large tensors themselves.
     reply_bytes = 0
     reply_tensors: Sequence[Array] = ()
+    # Its tensors and items, by which the time to encode it goes.
+    reply_parts = 0
     # While it waits: what runs it, and the calls that are to get its outcome, which are itself and its retries.
     job: asyncio.Future[None] | None = None
     listeners: list[Call] | None = None
@@ -103,12 +107,14 @@ class Call:
     def output(self, tensor: Array) -> m.Tensor:
         """Each tensor of the response passes here."""
         size = tensor.nbytes
+        self.reply_parts += 1
         if tensor.dtype.hasobject:
             if tensor.dtype != STRING:
                 return _resource_handle(tensor)
             self.reply_bytes += size + size_of(tensor)
             # Encoding copies its elements, which may be one string many times over.
-            (self.session or self.tenant).account.require(self.reply_bytes)
+            work.require((self.session or self.tenant).account, self.reply_bytes)
+            self.reply_parts += tensor.size // STRINGS_PER_PART
         elif size < PAYLOAD_BYTES:
             self.reply_bytes += size
         elif isinstance(self.reply_tensors, list):
@@ -125,26 +131,6 @@ class Call:
         if reference.kind == m.TENSOR_ARRAY:
             return box(self.session.tensor_array(reference.name), RESOURCE)
         return self.session.handles.get(reference.name)
-
-
-def admission(tenant: Tenant, session_id: str) -> Callable[[int], None]:
-    """For the decoder of one request: refuses tensors that a few typed values would fill past the memory limit."""
-    total = 0
-
-    def admit(size: int) -> None:
-        nonlocal total
-        total += size
-        account_for(tenant, session_id).require(total)
-
-    return admit
-
-
-def account_for(tenant: Tenant, session_id: str) -> Account:
-    """That of a request on its way in. Its session counts as in use, so that it is not evicted to make the room."""
-    if session_id not in tenant.sessions:
-        return tenant.account
-    calling_session.set(session_id)
-    return tenant.session(session_id).account
 
 
 def _resource_handle(tensor: Array) -> m.Reference:

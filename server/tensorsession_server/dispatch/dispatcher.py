@@ -129,7 +129,7 @@ class Dispatcher:
             response = self._serve(call)
             if type(response) is CoroutineType:
                 response = await response
-            outcome = to_keep = Reply(method, response, call.reply_bytes, call.reply_tensors)
+            outcome = to_keep = Reply(method, response, call.reply_bytes, call.reply_tensors, call.reply_parts)
         except Error as error:
             outcome = to_keep = _detached(error)
             if error.reason == DRAINING and not call.atomic:

@@ -13,11 +13,13 @@ from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.attributes import Attributes
 from tensorsession_server.engine.contracts import contract_of
 from tensorsession_server.engine.nodes import KINDS, Kind, Node, check_wiring, malformed
+from tensorsession_server.kernels import work
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
 
 # What Python spends on a node and its binding, beside the bytes of its NodeDef.
 _NODE_OVERHEAD = 800
+_CHARGE_STEP = 1024**2
 # The least inputs, whether there may be more, and the outputs if their count is fixed.
 _ARITY = {
     Kind.SWITCH: (2, False, 2),
@@ -80,6 +82,7 @@ class Graph:
         self.node_count = 0
         self.size = 0
         self.producer = 0
+        self._charged = 0
         self._account = account
         self._limits = limits
 
@@ -91,11 +94,14 @@ class Graph:
         self._check_arity(addition.nodes)
         encoded = [*(node.encoded for node in addition.nodes.values()), *addition.functions.values()]
         self.grow(sum(map(len, encoded)) + _NODE_OVERHEAD * (addition.node_count + len(addition.functions)))
+        work.on_loop(lambda: self._add(addition, proto.versions.producer))  # so that a snapshot has all or none
+        return addition
+
+    def _add(self, addition: Addition, producer: int) -> None:
         self.nodes.update(addition.nodes)
         self.functions.update(addition.functions)
         self.node_count += addition.node_count
-        self.producer = self.producer or proto.versions.producer
-        return addition
+        self.producer = self.producer or producer
 
     def retract(self, addition: Addition) -> None:
         """Undoes the last `extend`, but for its charge, which `shrink_to` gives back."""
@@ -113,12 +119,22 @@ class Graph:
                 f"{format_bytes(self._limits.max_graph_size)}; feed large constants, or raise --max-graph-size",
                 "GRAPH_LIMIT",
             )
-        self._account.charge(size)
+        if (lack := self.size + size - self._charged) > 0:
+            # A thread takes more than it needs, so as not to ask the event loop for each constant.
+            if work.is_off_loop() and self._account.available() > lack + 16 * _CHARGE_STEP:
+                lack += _CHARGE_STEP
+            work.on_loop(lambda: self._account.charge(lack))
+            self._charged += lack
         self.size += size
 
     def shrink_to(self, size: int) -> None:
-        self._account.refund(self.size - size)
         self.size = size
+        work.on_loop(self.settle)
+
+    def settle(self) -> None:
+        """Refunds what it was charged and does not use."""
+        self._account.refund(self._charged - self.size)
+        self._charged = self.size
 
     def clear(self) -> None:
         self.shrink_to(0)

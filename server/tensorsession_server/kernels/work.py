@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
-from tensorsession._protocol.dtypes import DType
+from tensorsession._protocol.dtypes import STRING, DType
+from tensorsession._protocol.strings import total_length
 from tensorsession._protocol.tensors import MAX_RANK
 from tensorsession.errors import InvalidArgument
+from tensorsession_server.kernels.pool import POOL
 from tensorsession_server.memory.ledger import Account
 
 T = TypeVar("T")
@@ -31,10 +31,11 @@ class TooLargeForLoop(BaseException):
 class _Worker(threading.local):
     # Set while this thread works for `in_pool`: charges that many bytes to the run, or raises.
     charge: Callable[[int], None] | None = None
+    # Set while it works for either `in_pool` or `off_loop`.
+    loop: asyncio.AbstractEventLoop | None = None
 
 
 _worker = _Worker()
-_pool = ThreadPoolExecutor(max(2, os.cpu_count() or 1), "kernel", initializer=lambda: np.seterr(all="ignore"))
 
 
 def reserve(shape: Iterable[int], dtype: DType) -> None:
@@ -59,26 +60,64 @@ def reserve_bytes(size: int) -> None:
     reserve((size,), _BYTE)
 
 
+def is_off_loop() -> bool:
+    return _worker.loop is not None
+
+
+def on_loop(function: Callable[[], T]) -> T:
+    """Calls `function`, which may touch state, on the event loop: at once, or from a thread of the pool."""
+    if _worker.loop is None:
+        return function()
+
+    async def call() -> T:
+        return function()
+
+    return asyncio.run_coroutine_threadsafe(call(), _worker.loop).result()
+
+
+def require(account: Account, size: int) -> None:
+    """`Account.require`, from the event loop or the pool."""
+    if size > account.available():
+        on_loop(lambda: account.require(size))
+
+
+def off_loop(account: Account, function: Callable[[], T]) -> asyncio.Future[T]:
+    """Runs `function` on a thread, in its tenant's turn. `reserve` refuses there what it refuses on the loop."""
+    loop = asyncio.get_running_loop()
+
+    def work() -> T:
+        _worker.loop = loop
+        try:
+            return function()
+        finally:
+            _worker.loop = _worker.charge = None
+
+    return asyncio.wrap_future(POOL.submit(account.tenant, work))
+
+
 async def in_pool(account: Account, function: Callable[[], T]) -> T:
     """Runs `function`, which may touch arrays only, on a thread. What it reserves is charged until it ends."""
     loop = asyncio.get_running_loop()
     reserved = 0
 
-    async def charge_on_loop(size: int) -> None:
+    def charge(size: int) -> None:
         nonlocal reserved
         account.charge(size)
         reserved += size
 
     def work() -> T:
-        _worker.charge = lambda size: asyncio.run_coroutine_threadsafe(charge_on_loop(size), loop).result()
+        _worker.charge = lambda size: on_loop(lambda: charge(size))
         try:
-            return function()
+            result = function()
+            for output in result if isinstance(result, list | tuple) and len(result) < 16 else (result,):
+                if type(output) is np.ndarray and output.dtype == STRING:
+                    total_length(output)  # here, so that the ledger need not count them on the loop
+            return result
         finally:
-            _worker.charge = None
             if reserved:  # even if the run was cancelled: the thread went on using the memory
                 loop.call_soon_threadsafe(account.refund, reserved)
 
-    return await loop.run_in_executor(_pool, work)
+    return await off_loop(account, work)
 
 
 async def compute(account: Account, input_bytes: int, function: Callable[[], T]) -> T:

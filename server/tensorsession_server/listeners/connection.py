@@ -4,24 +4,42 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Sequence
-from typing import Any, Generic
+from functools import partial
+from typing import Any, Generic, NamedTuple
 
 from tensorsession._protocol import messages as m
-from tensorsession._protocol.codec import Codec, Receiver
+from tensorsession._protocol.codec import Admit, Codec, Encoded, Receiver
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import HELLO, METHOD_OF, Method
 from tensorsession._protocol.payloads import Outbox, Payload, Piece
 from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
-from tensorsession_server.dispatch.call import Call, account_for, admission
+from tensorsession_server import jobs
+from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.decoding import account_for, admission, decoded
 from tensorsession_server.dispatch.dispatcher import Dispatcher, cancelled
-from tensorsession_server.sessions.replies import MAX_NAME_LENGTH, Reply
+from tensorsession_server.kernels import work
+from tensorsession_server.sessions.replies import MANY_PARTS, MAX_NAME_LENGTH, Reply
 from tensorsession_server.sessions.takes import Peer
 from tensorsession_server.sessions.tenant import Tenant
 
 # A listener stops reading from a client that has left this much of its replies unread.
 MAX_UNREAD_BYTES = 16 * 1024**2
 _ARRIVAL_OVERHEAD = 2048
+# A smaller frame with no payloads cannot hold enough to be worth counting as it is decoded.
+_SMALL_MESSAGE_BYTES = 64 * 1024
+_BEGUN_PER_TURN = 256
+
+
+class _Request(NamedTuple):
+    """One that has arrived whole, and is yet to be decoded."""
+
+    number: int
+    method: Method
+    envelope: m.Envelope
+    body: Any
+    payloads: Sequence[Array]
 
 
 class Connection(Receiver, Generic[Piece]):
@@ -43,6 +61,10 @@ class Connection(Receiver, Generic[Piece]):
         self._client = ""
         self._running: dict[int, Call] = {}
         self._charges: dict[int, int] = {}  # for what is arriving
+        # One that is being decoded off the loop, and those behind it, since calls start in order.
+        self._backlog: deque[_Request] = deque()
+        self._undecoded: dict[int, _Request] = {}  # those of the backlog that have not been cancelled
+        self._encoding = 0  # replies that are being encoded off the loop
         self._droppable: set[int] = set()  # the replies on their way that the caller does not need to undo its call
         self._unread_bytes = 0
         self._room = tenant.containers.waiting_room
@@ -58,21 +80,21 @@ class Connection(Receiver, Generic[Piece]):
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self.outbox)
+        return not (self._running or self.outbox or self._backlog or self._encoding)
 
     def on_message(self, number: int, method: Method, envelope: m.Envelope, body: Any, size: int) -> None:
         if self.ended:
             return
-        if number in self._running or number in self._arriving:
+        if number in self._running or number in self._arriving or number in self._undecoded:
             raise InvalidArgument(f"id {number} is that of a call in progress on this stream")
         if self._charges:
             self._refund(number)
         if not envelope.payload_sizes:
-            self._begin(number, method, envelope, body, ())
+            self._arrived(number, method, envelope, body, size, ())
             return
         try:
-            self.expect(number, envelope.payload_sizes, lambda got: self._begin(number, method, envelope, body, got))
             size += sum(envelope.payload_sizes) + _ARRIVAL_OVERHEAD
+            self.expect(number, envelope.payload_sizes, partial(self._arrived, number, method, envelope, body, size))
             if envelope.call_id is not None:  # the reply that this frees may be what makes room
                 self._tenant.replies.acknowledge(envelope.call_id)
             account = account_for(self._tenant, envelope.session_id)
@@ -91,6 +113,7 @@ class Connection(Receiver, Generic[Piece]):
 
     def on_error(self, number: int, error: Error) -> None:
         self._arriving.pop(number, None)
+        self._undecoded.pop(number, None)
         self._refund(number)
         self.send(self._codec.error(number, error), False)
 
@@ -101,7 +124,11 @@ class Connection(Receiver, Generic[Piece]):
         elif call is not None:
             self._running.pop(number).leave()
             self.on_error(number, cancelled())
-        elif number in self._arriving or (number in self._droppable and self.outbox.drop(number)):
+        elif (
+            number in self._arriving
+            or number in self._undecoded
+            or (number in self._droppable and self.outbox.drop(number))
+        ):
             self.on_error(number, cancelled())
 
     def count_unread(self) -> None:
@@ -118,6 +145,7 @@ class Connection(Receiver, Generic[Piece]):
         if tenant.connections.get(self._client) == self.end:
             del tenant.connections[self._client]
         self._arriving.clear()
+        self._undecoded.clear()
         for number in list(self._charges):
             self._refund(number)
         while self._running:
@@ -135,16 +163,49 @@ class Connection(Receiver, Generic[Piece]):
     def _refund(self, number: int) -> None:
         self._tenant.account.refund(self._charges.pop(number, 0))
 
-    def _begin(self, number: int, method: Method, envelope: m.Envelope, body: Any, payloads: Sequence[Array]) -> None:
-        if payloads:
+    def _arrived(
+        self, number: int, method: Method, envelope: m.Envelope, body: Any, size: int, payloads: Sequence[Array]
+    ) -> None:
+        if not self._backlog:
+            admit = admission(self._tenant) if self.expands or size >= _SMALL_MESSAGE_BYTES or payloads else None
+            try:
+                request = _decoded(self._codec, method, body, payloads, admit)
+            except work.TooLargeForLoop:
+                pass
+            else:
+                if payloads:
+                    self._refund(number)
+                self._begin(number, method, envelope, request)
+                return
+        if payloads or self.reserve(number, size + _ARRIVAL_OVERHEAD):
+            self._backlog.append(waiting := _Request(number, method, envelope, body, payloads))
+            self._undecoded[number] = waiting
+            if len(self._backlog) == 1:
+                jobs.start(self._work_off_backlog())
+
+    async def _work_off_backlog(self) -> None:
+        begun = 0
+        while self._backlog:
+            try:
+                await self._begin_in_turn(self._backlog[0])
+            except InvalidArgument:
+                self.end()
+            if (begun := begun + 1) % _BEGUN_PER_TURN == 0:
+                await asyncio.sleep(0)
+            self._backlog.popleft()
+
+    async def _begin_in_turn(self, waiting: _Request) -> None:
+        number, method, envelope, body, payloads = waiting
+        if self._undecoded.get(number) is not waiting:
+            return
+        decode = partial(_decoded, self._codec.twin(), method, body, payloads)
+        request = await decoded(self._tenant, envelope.session_id, decode)
+        if self._undecoded.get(number) is waiting:
+            del self._undecoded[number]
             self._refund(number)
-        try:
-            admit = admission(self._tenant, envelope.session_id) if self.expands else None
-            request = self._codec.decode(method.request, body, payloads, admit)
-        except Error as error:
-            request = error
-        except MemoryError:
-            request = ResourceExhausted("the server's machine is out of memory; lower --max-memory", "MEMORY_LIMIT")
+            self._begin(number, method, envelope, request)
+
+    def _begin(self, number: int, method: Method, envelope: m.Envelope, request: Any) -> None:
         if method is HELLO and not isinstance(request, Error):
             self._hello(request)
             method, request = METHOD_OF[m.GetServerInfo], m.GetServerInfo(request.direct)
@@ -182,11 +243,35 @@ class Connection(Receiver, Generic[Piece]):
         if type(outcome) is not Reply:
             self.send(self._codec.error(number, outcome), False)  # type: ignore[arg-type]
             return
-        try:
-            message, payloads = self._codec.response(number, call.method, outcome.response)
-        except (Error, MemoryError) as error:
-            self.on_error(number, ResourceExhausted(f"the reply cannot be sent: {error}", "MESSAGE_LIMIT"))
+        if outcome.parts > MANY_PARTS:
+            jobs.start(self._respond_off_loop(call, outcome))
             return
+        try:
+            encoded = self._codec.response(number, call.method, outcome.response)
+        except (Error, MemoryError) as error:
+            self.on_error(number, _unsendable(error))
+        else:
+            self._send_reply(call, encoded)
+
+    async def _respond_off_loop(self, call: Call, reply: Reply) -> None:
+        account, codec = self._tenant.account, self._codec.twin()
+        account.charge(reply.small_bytes, force=True)
+        account.pin(reply.tensors)
+        self._encoding += 1
+        try:
+            encoded = await work.off_loop(account, lambda: codec.response(call.number, call.method, reply.response))
+        except (Error, MemoryError) as error:
+            self.on_error(call.number, _unsendable(error))
+        else:
+            if not self.ended:
+                self._send_reply(call, encoded)
+        finally:
+            self._encoding -= 1
+            account.unpin(reply.tensors)
+            account.refund(reply.small_bytes)
+
+    def _send_reply(self, call: Call, encoded: Encoded) -> None:
+        message, payloads = encoded
         if payloads.parts:
             self._add_transfer(call, payloads.parts)
             self.send(message, True)
@@ -207,3 +292,17 @@ class Connection(Receiver, Generic[Piece]):
         self.outbox.add_transfer(number, self._codec.pieces(number, payloads), ended)
         if call.method.undo is None or call.repeatable:
             self._droppable.add(number)
+
+
+def _decoded(codec: Codec[Any], method: Method, body: Any, payloads: Sequence[Array], admit: Admit | None) -> Any:
+    """The request, or else the error that is to be its outcome."""
+    try:
+        return codec.decode(method.request, body, payloads, admit)
+    except Error as error:
+        return error
+    except MemoryError:
+        return ResourceExhausted("the server's machine is out of memory; lower --max-memory", "MEMORY_LIMIT")
+
+
+def _unsendable(error: BaseException) -> Error:
+    return ResourceExhausted(f"the reply cannot be sent: {error}", "MESSAGE_LIMIT")

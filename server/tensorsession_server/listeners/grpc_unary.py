@@ -15,20 +15,24 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tensorsession._protocol import protobuf
-from tensorsession._protocol.messages import Envelope
+from tensorsession._protocol.messages import Envelope, OnMap, OnTensorArray
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES, Method
 from tensorsession._protocol.stream import serialized
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import Error, InvalidArgument, ResourceExhausted
-from tensorsession_server.dispatch.call import Call, admission
+from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.decoding import decoded
 from tensorsession_server.dispatch.dispatcher import Dispatcher
+from tensorsession_server.kernels import work
 from tensorsession_server.listeners.status import Context, abort
-from tensorsession_server.sessions.replies import Reply
+from tensorsession_server.sessions.replies import MANY_PARTS, Reply
 from tensorsession_server.sessions.tenant import Tenant
 
 # gRPC tells a request's size only once it is all here, so few are read at a time. A slow one loses its place.
 _READERS, _READ_SECONDS = 4, 0.25
 _SMALL_REPLY_BYTES = 64 * 1024
+# How far one reply's copies may pass the memory limit, so that a full server can still be read.
+_SPARE_BYTES = 64 * 1024**2
 
 
 class Encoding(NamedTuple):
@@ -71,7 +75,7 @@ class UnaryListener:
                 tenant = self._admit(context)
                 reply = await self._call(tenant, method, encoding, context)
                 async with self._room_for(tenant, reply):
-                    message = serialized(encoding.response(reply.response, self._epoch))
+                    message = await self._encode(tenant, encoding, reply)
                     del reply
                     await context.write(message)
             except Error as error:
@@ -86,7 +90,9 @@ class UnaryListener:
             if not outcome.cancelled():
                 outcome.set_result(result)
 
-        call = Call(tenant, None, method, *_decode(await self._read(context), encoding, tenant), respond)
+        call = Call(
+            tenant, None, method, *await _decode(_parse(await self._read(context), encoding), encoding, tenant), respond
+        )
         self._dispatcher.dispatch(call)
         try:
             result = await outcome
@@ -95,6 +101,12 @@ class UnaryListener:
         if isinstance(result, Error):
             raise type(result)(result.message, result.reason)
         return result
+
+    async def _encode(self, tenant: Tenant, encoding: Encoding, reply: Reply) -> bytes:
+        def encode() -> bytes:
+            return serialized(encoding.response(reply.response, self._epoch))
+
+        return await work.off_loop(tenant.account, encode) if reply.parts > MANY_PARTS else encode()
 
     async def _read(self, context: Context) -> Any:
         await self._readers.acquire()
@@ -115,8 +127,8 @@ class UnaryListener:
 
     @contextlib.asynccontextmanager
     async def _room_for(self, tenant: Tenant, reply: Reply) -> AsyncIterator[None]:
-        """A reply that does not fit waits for those ahead of it. Alone it goes, as it may be what frees memory."""
-        account, size, tensors = tenant.account, reply.nbytes, reply.tensors
+        """A reply that does not fit waits for those ahead of it. Alone it goes if it has items, which would be lost."""
+        account, size, tensors, has_items = tenant.account, reply.nbytes, reply.tensors, _gives_up_state(reply.method)
         del reply
         check_reply_size(size)
         if size < _SMALL_REPLY_BYTES:
@@ -130,6 +142,8 @@ class UnaryListener:
         try:
             while ahead and account.available() < copies:
                 await next(iter(ahead)).wait()
+            if not has_items and copies > account.available() + _SPARE_BYTES:
+                raise _no_room_for(size, account.refusal(copies))
             ahead.add(written)
             account.charge(copies, force=True)
             try:
@@ -148,18 +162,31 @@ def check_reply_size(size: int) -> None:
         raise ResourceExhausted(f"a reply of {format_bytes(size)} {advice}", "MESSAGE_LIMIT")
 
 
-def _decode(data: Any, encoding: Encoding, tenant: Tenant) -> tuple[Envelope, Any]:
+def _gives_up_state(method: Method) -> bool:
+    return method.changes_state and (issubclass(method.request, OnMap | OnTensorArray))
+
+
+def _no_room_for(size: int, refusal: Error) -> Error:
+    cause = f"a unary reply of {format_bytes(size)} is copied twice on its way, unlike one on the Stream call"
+    return ResourceExhausted(f"{cause}: {refusal.message}", refusal.reason)
+
+
+def _parse(data: Any, encoding: Encoding) -> Any:
     try:
-        proto = encoding.request_type.FromString(data)
+        return encoding.request_type.FromString(data)
     except (DecodeError, TypeError):
         raise InvalidArgument(
             f"the request is not a valid {encoding.request_type.__name__}: it is cut short, nests over 100 deep, or "
             "has text that is not UTF-8"
         ) from None
-    del data
+
+
+async def _decode(proto: Any, encoding: Encoding, tenant: Tenant) -> tuple[Envelope, Any]:
     envelope = encoding.envelope(proto)
     try:
-        return envelope, encoding.request(proto, protobuf.Source(admit=admission(tenant, envelope.session_id)))
+        return envelope, await decoded(
+            tenant, envelope.session_id, lambda admit: encoding.request(proto, protobuf.Source(admit=admit))
+        )
     except Error as error:
         return envelope, error
     except MemoryError:

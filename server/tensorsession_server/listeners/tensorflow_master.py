@@ -6,11 +6,12 @@ import asyncio
 import itertools
 import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol import protobuf
+from tensorsession._protocol.codec import Admit
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import Method, Route
 from tensorsession._protocol.protobuf import DEVICE
@@ -27,7 +28,8 @@ from tensorsession.errors import (
 from tensorsession.v1 import tensorflow_master_pb2 as pb
 from tensorsession.v1.run_metadata_pb2 import RunOptions
 from tensorsession.v1.tensor_pb2 import TensorProto
-from tensorsession_server.dispatch.call import Call, admission
+from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.decoding import decoded
 from tensorsession_server.dispatch.dispatcher import handles, response_of
 from tensorsession_server.dispatch.handlers.runs import feeds_of, run_graph
 from tensorsession_server.engine.runner import PartialRun
@@ -43,42 +45,51 @@ _MAX_CALLABLES = 10_000
 # No node can have this name, so it is free in the session's private state.
 _KEY = "^master"
 
+Finish: TypeAlias = Callable[[], Any]
 
 METHODS: dict[Method, Encoding] = {}
 
 
 def _serves(name: str, route: Route = Route.HERE, *, changes_state: bool = True) -> Callable[[Any], Any]:
-    """Declares a method, whose handler fills in the response that it is given."""
+    """Declares a method, whose handler fills in the response that it is given, or returns what will."""
     request_type, response_type = getattr(pb, f"Master{name}Request"), getattr(pb, f"Master{name}Response")
     has_session = "session_handle" in request_type.DESCRIPTOR.fields_by_name
     METHODS[Method(f"Master{name}", request_type, response_type, route, changes_state=changes_state)] = Encoding(
         request_type,
         lambda request: m.Envelope(request.session_handle if has_session else ""),
         lambda request, _: request,
-        lambda response, _: response,
+        lambda response, _: response() if callable(response) else response,
     )
 
     def register(fill: Any) -> Any:
         @handles(request_type)
         async def handler(call: Call, request: Any) -> Any:
-            await response_of(fill(call, request, response := response_type()))
-            return response
+            return await response_of(fill(call, request, response := response_type())) or response
 
         return fill
 
     return register
 
 
-def _feeds(call: Call, named: Iterable[tuple[str, TensorProto]]) -> dict[str, Array]:
-    source = protobuf.Source(admit=admission(call.tenant, call.session_id))
-    feeds = [m.Feed(name, protobuf.read_tensor(proto, source, f"feed {quote(name)}")) for name, proto in named]
-    return feeds_of(call, feeds)
+async def _feeds(call: Call, named: Sequence[tuple[str, TensorProto]]) -> dict[str, Array]:
+    def decode(admit: Admit) -> list[m.Feed]:
+        source = protobuf.Source(admit=admit)
+        return [m.Feed(name, protobuf.read_tensor(proto, source, f"feed {quote(name)}")) for name, proto in named]
+
+    return feeds_of(call, await decoded(call.tenant, call.session_id, decode))
 
 
-def _write(call: Call, output: Array, proto: TensorProto) -> None:
-    tensor = call.output(output)
+def _with_outputs(call: Call, response: Any, outputs: Sequence[Array], places: Sequence[TensorProto]) -> Finish:
+    """They are copied into the response only once the listener has room for that."""
+    tensors = [*map(call.output, outputs)]
     check_reply_size(call.reply_bytes + sum([each.nbytes for each in call.reply_tensors]))
-    protobuf.write_tensor(tensor, proto, None)
+
+    def finish() -> Any:
+        for tensor, place in zip(tensors, places, strict=True):
+            protobuf.write_tensor(tensor, place, None)
+        return response
+
+    return finish
 
 
 class MasterState:
@@ -117,17 +128,17 @@ def _session(call: Call, request_id: int = 0) -> tuple[Session, MasterState]:
 
 
 @_serves("CreateSession")
-def create_session(
+async def create_session(
     call: Call, request: pb.MasterCreateSessionRequest, response: pb.MasterCreateSessionResponse
 ) -> None:
-    session = call.tenant.create_session(request.graph_def, isolated=request.config.isolate_session_state)
+    session = await call.tenant.create_session(request.graph_def, isolated=request.config.isolate_session_state)
     master = session.state.private[_KEY] = MasterState()
     master.timeout_ms = request.config.operation_timeout_in_ms
     response.session_handle = session.id
 
 
 @_serves("ExtendSession")
-def extend_session(
+async def extend_session(
     call: Call, request: pb.MasterExtendSessionRequest, response: pb.MasterExtendSessionResponse
 ) -> None:
     session, master = _session(call)
@@ -135,24 +146,25 @@ def extend_session(
         raise FailedPrecondition(
             f"the graph is at version {master.graph_version}, but the request extends {request.current_graph_version}"
         )
-    session.runner.extend(request.graph_def)
+    await session.runner.extend(request.graph_def)
     response.new_graph_version = master.graph_version = master.graph_version + 1
 
 
 @_serves("RunStep")
-async def run_step(call: Call, request: pb.MasterRunStepRequest, response: pb.MasterRunStepResponse) -> None:
+async def run_step(call: Call, request: pb.MasterRunStepRequest, response: pb.MasterRunStepResponse) -> Finish | None:
     try:
-        await _run_step(call, request, response)
+        return await _run_step(call, request, response)
     except Error as error:
         if not request.store_errors_in_response_body:
             raise
         response.Clear()
         response.status_code, response.status_error_message = error.code, shortened(error.message)
+        return None
 
 
-async def _run_step(call: Call, request: pb.MasterRunStepRequest, response: pb.MasterRunStepResponse) -> None:
+async def _run_step(call: Call, request: pb.MasterRunStepRequest, response: pb.MasterRunStepResponse) -> Finish:
     session, master = _session(call, request.request_id)
-    feeds = _feeds(call, [(feed.name, feed.tensor) for feed in request.feed])
+    feeds = await _feeds(call, [(feed.name, feed.tensor) for feed in request.feed])
     fetches, timeout = tuple(request.fetch), master.timeout(request.options)
     if name := request.partial_run_handle:
         partial = master.partial_runs.get(name)
@@ -171,16 +183,15 @@ async def _run_step(call: Call, request: pb.MasterRunStepRequest, response: pb.M
         call.atomic = False
         outcome = await run_graph(session, feeds, fetches, tuple(request.target), timeout, trace=trace)
         outputs, response.metadata = outcome.outputs, outcome.metadata
-    for fetch, output in zip(fetches, outputs, strict=True):
-        _write(call, output, response.tensor.add(name=fetch).tensor)
+    return _with_outputs(call, response, outputs, [response.tensor.add(name=fetch).tensor for fetch in fetches])
 
 
 @_serves("PartialRunSetup")
-def partial_run_setup(
+async def partial_run_setup(
     call: Call, request: pb.MasterPartialRunSetupRequest, response: pb.MasterPartialRunSetupResponse
 ) -> None:
     session, master = _session(call, request.request_id)
-    partial = session.runner.start_partial(tuple(request.feed), tuple(request.fetch), tuple(request.target))
+    partial = await session.runner.start_partial(tuple(request.feed), tuple(request.fetch), tuple(request.target))
     if len(master.partial_runs) >= _MAX_PARTIAL_RUNS:  # the protocol has no way to abandon one
         master.partial_runs.pop(next(iter(master.partial_runs))).cancel()
     response.partial_run_handle = secrets.token_hex(8)
@@ -215,14 +226,16 @@ def list_devices(call: Call, request: pb.MasterListDevicesRequest, response: pb.
 
 
 @_serves("MakeCallable")
-def make_callable(call: Call, request: pb.MasterMakeCallableRequest, response: pb.MasterMakeCallableResponse) -> None:
+async def make_callable(
+    call: Call, request: pb.MasterMakeCallableRequest, response: pb.MasterMakeCallableResponse
+) -> None:
     session, master = _session(call, request.request_id)
     options = pb.MasterCallableOptions.FromString(request.options.SerializeToString())
     if options.tensor_connection:
         raise Unimplemented("a callable's tensor_connection is not supported; connect the tensors in the graph")
     if len(master.callables) >= _MAX_CALLABLES:
         raise ResourceExhausted(f"the session has {_MAX_CALLABLES} callables, which is the most; release some")
-    session.runner.check(tuple(options.feed), tuple(options.fetch), tuple(options.target))
+    await session.runner.check(tuple(options.feed), tuple(options.fetch), tuple(options.target))
     response.handle = next(master.callable_handles)
     master.callables[response.handle] = options
 
@@ -230,20 +243,19 @@ def make_callable(call: Call, request: pb.MasterMakeCallableRequest, response: p
 @_serves("RunCallable")
 async def run_callable(
     call: Call, request: pb.MasterRunCallableRequest, response: pb.MasterRunCallableResponse
-) -> None:
+) -> Finish:
     session, master = _session(call, request.request_id)
     options = master.callables.get(request.handle)
     if options is None:
         raise InvalidArgument(f"the session has no callable {request.handle}: it was released, or never made")
     if len(request.feed) != len(options.feed):
         raise InvalidArgument(f"the callable takes {len(options.feed)} feeds, but got {len(request.feed)}")
-    feeds = _feeds(call, zip(options.feed, request.feed, strict=True))
+    feeds = await _feeds(call, list(zip(options.feed, request.feed, strict=True)))
     timeout, trace = master.timeout(options.run_options), options.run_options.trace_level > 0
     call.atomic = False
     outcome = await run_graph(session, feeds, tuple(options.fetch), tuple(options.target), timeout, trace=trace)
     response.metadata = outcome.metadata
-    for output in outcome.outputs:
-        _write(call, output, response.fetch.add())
+    return _with_outputs(call, response, outcome.outputs, [response.fetch.add() for _ in outcome.outputs])
 
 
 @_serves("ReleaseCallable")

@@ -14,7 +14,8 @@ from tensorsession._protocol.dtypes import FROM_WIRE, TO_WIRE, Array
 from tensorsession._protocol.layouts import LAYOUTS, Layout
 from tensorsession._protocol.payloads import PAYLOAD_BYTES
 from tensorsession._protocol.rows import ROW_TYPES, RowType
-from tensorsession._protocol.tensors import content_of, from_content
+from tensorsession._protocol.strings import content_of
+from tensorsession._protocol.tensors import from_content
 from tensorsession_server.memory.identity import new_token
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import string_lengths

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.strings import STRING_OVERHEAD
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import ResourceExhausted
 from tensorsession_server.memory.values import buffer_of, size_of
@@ -51,6 +52,10 @@ class Account:
     @property
     def tightest_limit(self) -> int:
         return min((account.limit for account in self._limited), default=0)
+
+    @property
+    def tenant(self) -> Account:
+        return self._chain[max(0, len(self._chain) - 2)]
 
     def available(self) -> int:
         """How much more would fit. Safe to read from any thread."""
@@ -139,7 +144,7 @@ class Account:
             entry[0] += 1
             return
         if buffer.dtype.hasobject:
-            size, overhead = size_of(buffer), TENSOR_OVERHEAD + 48 * buffer.size
+            size, overhead = size_of(buffer), TENSOR_OVERHEAD + STRING_OVERHEAD * buffer.size
         else:
             size, overhead = buffer.nbytes, TENSOR_OVERHEAD
         cost = size + overhead

@@ -8,11 +8,13 @@ object has `nbytes`. The one exception is a reference edge, which carries a `Ref
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 
 from tensorsession._protocol.dtypes import RESOURCE, STRING, VARIANT, Array, DType, dtype_name
+from tensorsession._protocol.strings import in_slices, total_length
 from tensorsession.errors import InvalidArgument
 
 T = TypeVar("T")
@@ -49,13 +51,13 @@ def size_of(array: Array) -> int:
     if not dtype.hasobject or dtype == RESOURCE:
         return array.nbytes
     if dtype == STRING:
-        return sum(map(len, array.flat))
+        return total_length(array)
     assert dtype == VARIANT
     return sum(getattr(thing, "nbytes", 0) for thing in array["variant"].flat)
 
 
 def string_lengths(strings: Array) -> Array:
-    return np.fromiter(map(len, strings.flat), np.int64, strings.size)
+    return np.fromiter(map(len, chain.from_iterable(in_slices(strings))), np.int64, strings.size)
 
 
 def buffer_of(array: Array) -> Array:

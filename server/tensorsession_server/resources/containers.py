@@ -43,7 +43,7 @@ class Containers:
 
     def __init__(self, account: Account, limits: Limits) -> None:
         self.account = account
-        self.waiting_room = WaitingRoom(limits.max_waiters)
+        self.waiting_room = WaitingRoom(limits.max_waiters, account)
         self.shard: Shard | None = None  # in a cluster, whose other shards have some of the maps
         # The map that each reference has meant, with settings that agree. Any new or deleted resource may change that.
         self.opened: dict[Hashable, Any] = {}

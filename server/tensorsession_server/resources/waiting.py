@@ -12,9 +12,15 @@ from typing import Any, Generic, TypeVar
 
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, ResourceExhausted
+from tensorsession_server.memory.ledger import Account
 
 Want = TypeVar("Want")
 Result = TypeVar("Result")
+
+# What Python spends on a call that waits.
+WAITER_BYTES = 8 * 1024
+# So many may wait even when memory is full, since they may be the consumers that will free it.
+_ASSURED_WAITERS = 256
 
 # The session of the call that is running, so that a listing can say whose a waiter is.
 calling_session = ContextVar("calling_session", default="")
@@ -35,11 +41,24 @@ def waiting_on(kind: str, name: str) -> Iterator[None]:
 
 
 class WaitingRoom:
-    """Counts a tenant's waiters."""
+    """Counts a tenant's waiters, and charges for them."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, account: Account) -> None:
         self.count = 0
+        self._limit = limit
+        self._account = account
+
+    def enter(self) -> None:
+        if self.count >= self._limit:
+            raise ResourceExhausted(
+                f"{self.count} operations are blocked already; let some finish, or raise --max-waiters", "WAITER_LIMIT"
+            )
+        self._account.charge(WAITER_BYTES, force=self.count < _ASSURED_WAITERS)
+        self.count += 1
+
+    def leave(self) -> None:
+        self._account.refund(WAITER_BYTES)
+        self.count -= 1
 
 
 class Waiter(asyncio.Future[Result], Generic[Want, Result]):
@@ -121,20 +140,15 @@ class WaitQueue(OrderedDict[Waiter[Want, Result], None]):
         return next(iter(self))
 
     def park(self, want: Want) -> Waiter[Want, Result]:
-        if self._room.count >= self._room.limit:
-            raise ResourceExhausted(
-                f"{self._room.count} operations are blocked already; let some finish, or raise --max-waiters",
-                "WAITER_LIMIT",
-            )
+        self._room.enter()
         waiter: Waiter[Want, Result] = Waiter()
         waiter.want, waiter.since, waiter.session_id, waiter._queue = want, time.time(), calling_session.get(), self
         self[waiter] = None
-        self._room.count += 1
         return waiter
 
     def unlink(self, waiter: Waiter[Want, Result]) -> None:
         del self[waiter]
-        self._room.count -= 1
+        self._room.leave()
 
 
 class WaitersByKey(Generic[Want, Result]):

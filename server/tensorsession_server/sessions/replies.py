@@ -20,6 +20,8 @@ MAX_NAME_LENGTH = 64
 # No client retries a call for longer than this.
 RETRY_WINDOW_SECONDS = 3600
 _REPLY_OVERHEAD = 300
+# Work on more tensors or items than this, one by one, leaves the event loop.
+MANY_PARTS = 2000
 
 
 class Reply(Struct, gc=False):
@@ -29,6 +31,7 @@ class Reply(Struct, gc=False):
     response: Any
     small_bytes: int
     tensors: Sequence[Array]
+    parts: int = 0
 
     @property
     def nbytes(self) -> int:

@@ -68,7 +68,7 @@ class Tenant:
         if self.storage is not None:
             self.storage.acknowledge(self, call_id)
 
-    def create_session(
+    async def create_session(
         self,
         graph: GraphDef | None = None,
         lease: float | None = None,
@@ -93,7 +93,7 @@ class Tenant:
         )
         try:
             if graph is not None:
-                session.runner.extend(graph)
+                await session.runner.extend(graph)
         except BaseException:
             session.close()
             raise

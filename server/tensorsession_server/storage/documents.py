@@ -19,7 +19,8 @@ import numpy as np
 from tensorsession._protocol.dtypes import STRING, TO_WIRE, VARIANT, Array, DType, dtype_name
 from tensorsession._protocol.layouts import LAYOUTS, Layout
 from tensorsession._protocol.rows import RowType
-from tensorsession._protocol.tensors import content_of, from_content
+from tensorsession._protocol.strings import content_of
+from tensorsession._protocol.tensors import from_content
 from tensorsession_server.memory import identity
 from tensorsession_server.memory.chunks import Chunk
 from tensorsession_server.memory.values import buffer_of, size_of

@@ -152,7 +152,7 @@ class SnapshotLoader:
             session.state.containers, session.account, "", text(document.get("name", "")), self._tensor, self._chunk
         )
         if kind == "graph":
-            session.runner.extend(self._graph(document))
+            session.runner.restore(self._graph(document))
         elif kind == "handles":
             for handle, tensor, created in many(row(text, self._tensor, fields.seconds))(document["entries"]):
                 session.handles.add_all({handle: tensor}, created)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,18 +16,24 @@ from tensorsession._protocol.payloads import PAYLOAD_BYTES
 from tensorsession._protocol.rows import ROW_TYPES, pack
 from tensorsession._protocol.stacks import Stack, join, tensors_of
 from tensorsession._protocol.tensors import header
-from tensorsession.errors import InvalidArgument
+from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession.v1.staging_map_pb2 import ITEM_FORM_DICT
-from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.call import STRINGS_PER_PART, Call
+from tensorsession_server.kernels import work
 from tensorsession_server.memory.chunks import ColumnChunk
 from tensorsession_server.memory.ledger import TENSOR_OVERHEAD
 from tensorsession_server.memory.values import size_of
 from tensorsession_server.resources.staging_map.blocks import Block, Span
+from tensorsession_server.resources.staging_map.chunking import chunked
 from tensorsession_server.resources.staging_map.items import NO_ROW, Item, part_layout
 from tensorsession_server.resources.staging_map.store import Part, count_of
+from tensorsession_server.sessions.replies import MANY_PARTS
+
+T = TypeVar("T")
 
 # Fewer rows cost less as single items.
 _LEAST_CHUNK_ROWS = 8
+_MANY_KEYS, _MANY_BYTES = 100_000, 32 * 1024**2
 
 
 def _inputs(call: Call, layout: Layout, tensors: Sequence[Any], batch_axes: int = 0) -> Sequence[Array]:
@@ -76,16 +83,48 @@ def part_from(call: Call, given: m.MapItem, all_fields: tuple[str, ...]) -> Item
     return Item.of(given.key, part_layout(whole, item.layout, positions), fields)
 
 
+def check_batch(call: Call, count: int) -> None:
+    if count > (most := call.tenant.limits.max_batch_items):
+        raise ResourceExhausted(
+            f"the call has {count} items, and the most is {most}; send fewer at a time, or raise --max-batch-items",
+            "COUNT_LIMIT",
+        )
+
+
+async def batch_from(call: Call, request: m.MapPutMany) -> list[Item | Block]:
+    """It empties `request`, or a blocked put would hold that beside its items. Many single items become chunks."""
+    items, stack, singly = request.items, request.stack, request.replace or request.put_back
+    request.items, request.stack = [], None
+    check_batch(call, len(items))
+
+    def entries() -> list[Any]:
+        stacked = [] if stack is None else entries_from(call, stack, singly=singly)
+        return [*(item_from(call, item) for item in items), *stacked]
+
+    columns = stack.fields.tensors if stack else []
+    rows = max([each.shape[0] for each in columns if each.shape], default=0)
+    strings = sum([each.size for each in columns if type(each) is np.ndarray and each.dtype.hasobject])
+    parts = len(items) + (rows if singly or (stack and stack.lengths) else strings // STRINGS_PER_PART)
+    if parts <= MANY_PARTS and (stack is None or len(stack.keys) <= 8 * _MANY_KEYS):
+        return entries()
+    return await work.in_pool(call.tenant.account, lambda: entries() if singly else chunked(entries(), _own(call)))
+
+
+def _own(call: Call) -> Callable[[Array], bool]:
+    return lambda tensor: not call.tenant.account.holds(tensor)
+
+
 def entries_from(call: Call, given: m.MapItemStack, *, singly: bool) -> list[Item] | list[Block]:
     tensors = given.fields.tensors
     columns = _inputs(call, LAYOUTS[given.layout], tensors, batch_axes=1)
     stack = Stack.of(m.MapItemStack(given.keys, given.layout, m.Fields(columns), given.lengths))
     count, account = len(columns[0]), call.tenant.account
+    check_batch(call, count)
     if singly or stack.lengths is not None or count < _LEAST_CHUNK_ROWS:
-        account.require(sum(each.nbytes + count * TENSOR_OVERHEAD for each in columns))
+        work.require(account, sum(each.nbytes + count * TENSOR_OVERHEAD for each in columns))
         keys = stack.keys.tolist() or [None] * count
         return [_item(key, stack.layout, row) for key, row in zip(keys, stack.rows(), strict=True)]
-    account.require(32 * count)  # rows may be empty, so a few bytes can stand for any number of them
+    work.require(account, 32 * count)  # rows may be empty, so a few bytes can stand for any number of them
     own = [  # a chunk's rows leave the ledger one by one, so it shares no tensor with a handle
         column.copy() if type(tensor) is m.Reference or account.holds(column) else column
         for tensor, column in zip(tensors, columns, strict=True)
@@ -97,6 +136,7 @@ def item_for(call: Call, item: Item) -> m.MapItem:
     layout = item.layout
     if item.row_type is not None:
         call.reply_bytes += item.nbytes
+        call.reply_parts += 1
         return m.MapItem(item.key, layout.encoded, item.row_type.encoded, item.row)
     fields = item.tensors()
     if not item.whole:  # a graph has popped the others
@@ -116,7 +156,23 @@ def items_for(call: Call, parts: Sequence[Part], may_stack: bool) -> m.Items:
 
 def batch_for(call: Call, parts: Sequence[Part], pad: m.Tensor | None) -> m.Items:
     assert not isinstance(pad, m.Reference)
-    return _reply_of(call, join(list(_stacks(_unmixed(parts))), pad, call.tenant.account.require))
+    return _reply_of(call, join(list(_stacks(_unmixed(parts))), pad, partial(work.require, call.tenant.account)))
+
+
+async def in_time(call: Call, parts: Sequence[Part], may_stack: bool, read: Callable[[Sequence[Part]], T]) -> T:
+    """Calls `read` here, or off the loop if it has many items to handle one by one, or much to copy."""
+    if may_stack and len(parts) == 1 and _lies_in_columns(parts[0]):
+        return read(parts)
+    if count_of(parts) <= MANY_PARTS and not (may_stack and sum([part.nbytes for part in parts]) > _MANY_BYTES):
+        return read(parts)
+    # A chunk may spill meanwhile, and a twin keeps its arrays.
+    twins = {block: block.twin() for block in {part.block for part in parts if isinstance(part, Span)}}
+    kept = [Span(twins[part.block], part.rows, part.count) if isinstance(part, Span) else part for part in parts]
+    return await work.in_pool(call.tenant.account, lambda: read(kept))
+
+
+def _lies_in_columns(part: Part) -> bool:
+    return isinstance(part, Span) and type(part.block.chunk) is ColumnChunk
 
 
 def _unmixed(parts: Sequence[Part]) -> list[Part]:
@@ -124,7 +180,7 @@ def _unmixed(parts: Sequence[Part]) -> list[Part]:
     return [
         each
         for part in parts
-        for each in (part.items() if isinstance(part, Span) and type(part.block.chunk) is not ColumnChunk else (part,))
+        for each in (part.items() if isinstance(part, Span) and not _lies_in_columns(part) else (part,))
     ]
 
 

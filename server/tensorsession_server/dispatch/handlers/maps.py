@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
 from tensorsession_server.dispatch.handlers.map_items import (
     batch_for,
-    entries_from,
+    batch_from,
+    check_batch,
+    in_time,
     item_for,
     item_from,
     items_for,
@@ -30,8 +32,7 @@ from tensorsession_server.dispatch.handlers.map_items import (
     protobuf_bytes,
 )
 from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
-from tensorsession_server.resources.staging_map.items import Item
-from tensorsession_server.resources.staging_map.map import StagingMap
+from tensorsession_server.resources.staging_map.map import KEYS_PER_TURN, StagingMap
 from tensorsession_server.resources.staging_map.names import (
     describe_map,
     find_maps,
@@ -40,14 +41,14 @@ from tensorsession_server.resources.staging_map.names import (
     require_whole_here,
 )
 from tensorsession_server.resources.staging_map.puts import Put, check_count
-from tensorsession_server.resources.staging_map.store import Part, count_of, keys_of
+from tensorsession_server.resources.staging_map.store import Part, count_of, key_array, keys_of
 from tensorsession_server.resources.waiting import calling_session
 from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer, Takes
 
 _DEFAULT_MAX_REPLY_BYTES = 4 * 1024**2
-_KEYS_PER_TURN = 100_000
+_SORTED_ON_LOOP = 100_000
 
 
 def _containers(call: Call) -> Containers:
@@ -173,20 +174,27 @@ def _commit(call: Call, staging: StagingMap, parts: list[Part]) -> None:
     staging.commit(parts)
 
 
-def _hand_over(call: Call, staging: StagingMap, parts: list[Part], request: m.MapPop | m.MapPopMany) -> m.Items:
+def _within_reply_limit(
+    call: Call, staging: StagingMap, request: m.MapPop | m.MapPopMany, parts: Sequence[Part]
+) -> m.Items:
+    handed = _items(call, parts, request)
+    if (limit := reply_limit(call, request)) and (size := protobuf_bytes(handed)) > limit:
+        raise ResourceExhausted(
+            f"the reply would be {format_bytes(size)}, over the caller's limit of {format_bytes(limit)}, so "
+            f"{staging.label} keeps its items; raise max_reply_bytes and the channel's limit, or use Stream",
+            "MESSAGE_LIMIT",
+        )
+    return handed
+
+
+async def _hand_over(call: Call, staging: StagingMap, parts: list[Part], request: m.MapPopMany) -> m.Items:
     """Claimed items as a response has them. They are given back if the caller could not receive them."""
     try:
-        handed = _items(call, parts, request)
-        if (limit := reply_limit(call, request)) and (size := protobuf_bytes(handed)) > limit:
-            raise ResourceExhausted(
-                f"the reply would be {format_bytes(size)}, over the caller's limit of {format_bytes(limit)}, so "
-                f"{staging.label} keeps its items; raise max_reply_bytes and the channel's limit, or use Stream",
-                "MESSAGE_LIMIT",
-            )
-    except Exception:
+        may_stack = request.as_stack or request.accept_stack
+        return await in_time(call, parts, may_stack, partial(_within_reply_limit, call, staging, request))
+    except BaseException:
         staging.give_back(parts)
         raise
-    return handed
 
 
 async def _claim_many(call: Call, staging: StagingMap, request: m.MapPopMany) -> list[Part]:
@@ -221,11 +229,9 @@ def put(call: Call, request: m.MapPut) -> Any:
 @handles(m.MapPutMany)
 async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
     containers = _containers(call)
-    entries: list[Any] = [item_from(call, item) for item in request.items]
-    if request.stack is not None:
-        entries += entries_from(call, request.stack, singly=request.replace or request.put_back)
-        request.stack = None  # or a blocked put might hold it beside its rows
-    keys, count = keys_of(entries), count_of(entries)
+    entries: list[Any] = await batch_from(call, request)
+    keys, count = keys_of(entries) if request.replace else key_array(entries), count_of(entries)
+    check_batch(call, count)
     if (request.replace or request.put_back) and len(keys) < count:
         what = "put_back" if request.put_back else "replace"
         raise InvalidArgument(f"{what} needs the key of each item; the server cannot choose it")
@@ -236,8 +242,7 @@ async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
     elif entries and (waiting := staging.put(put, call.timeout)):
         await waiting
     call.reply_bytes += 8 * count
-    stacked = entries.pop().keys.tobytes() if entries and type(entries[-1]) is not Item else b""
-    return m.Keys(array("q", keys_of(entries)).tobytes() + stacked)
+    return m.Keys(key_array(entries).tobytes())
 
 
 @handles(m.MapPeek)
@@ -250,22 +255,30 @@ async def peek(call: Call, request: m.MapPeek) -> m.Peeked:
 
 @handles(m.MapPeekMany)
 async def peek_many(call: Call, request: m.MapPeekMany) -> m.Items:
+    check_batch(call, len(request.keys) // 8)
     keys = m.int64s(request.keys).tolist()
     if len(set(keys)) < len(keys):
         raise InvalidArgument(f"key {Counter(keys).most_common(1)[0][0]} is among the keys twice; ask for each once")
     staging = open_ref(call, request.map)
     check_count(staging, len(keys))
-    return items_for(call, await staging.peek_many(keys, call.timeout), request.accept_stack)
+    parts = await staging.peek_many(keys, call.timeout)
+    return await in_time(call, parts, request.accept_stack, lambda found: items_for(call, found, request.accept_stack))
 
 
 @handles(m.MapKeys)
 async def keys(call: Call, request: m.MapKeys) -> m.Keys:
     store = open_ref(call, request.map).store
     if request.among:
-        found = np.array(list(filter(store.find_ready, m.int64s(request.among).tolist())), np.int64)
+        check_batch(call, len(request.among) // 8)
+        among, there = m.int64s(request.among), list[int]()
+        for start in range(0, len(among), KEYS_PER_TURN):
+            if start:
+                await asyncio.sleep(0)
+            there += filter(store.find_ready, among[start : start + KEYS_PER_TURN].tolist())
+        found = np.array(there, np.int64)
     else:
         pieces = store.ready_keys()
-        found = await asyncio.to_thread(_in_order, pieces) if store.size > _KEYS_PER_TURN else _in_order(pieces)
+        found = await asyncio.to_thread(_in_order, pieces) if store.size > _SORTED_ON_LOOP else _in_order(pieces)
     return m.Keys(found[: request.limit or None].tobytes())
 
 
@@ -281,7 +294,11 @@ async def pop(call: Call, request: m.MapPop) -> m.Popped:
         parts = await staging.claim(1, 1, call.timeout)
     else:
         parts = [await staging.claim_key(request.key, call.timeout)]
-    response = _hand_over(call, staging, parts, request)
+    try:
+        response = _within_reply_limit(call, staging, request, parts)
+    except Exception:
+        staging.give_back(parts)
+        raise
     _commit(call, staging, parts)
     return m.Popped(response.items[0])
 
@@ -290,7 +307,7 @@ async def pop(call: Call, request: m.MapPop) -> m.Popped:
 async def pop_many(call: Call, request: m.MapPopMany) -> m.Items:
     staging = open_ref(call, request.map)
     parts = await _claim_many(call, staging, request)
-    response = _hand_over(call, staging, parts, request)
+    response = await _hand_over(call, staging, parts, request)
     _commit(call, staging, parts)
     return response
 
@@ -302,7 +319,7 @@ async def take(call: Call, request: m.MapTake) -> m.Taken:
         takes.give_back(request.take_id)
     staging = open_ref(call, request.map)
     parts = await _claim_many(call, staging, request)
-    handed = _hand_over(call, staging, parts, request)
+    handed = await _hand_over(call, staging, parts, request)
     call.take_id = request.take_id or secrets.token_hex(16)
     takes.add(call.take_id, staging, parts, handed.count, peer, request.give_back_after)
     if request.stream_lease and peer is not None:

@@ -9,14 +9,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensorsession._protocol import messages as m
-from tensorsession._protocol.dtypes import Array, dtype_name
+from tensorsession._protocol.dtypes import STRING, Array, dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
 from tensorsession_server.engine.runner import RunOutcome
-from tensorsession_server.kernels.work import LARGE_BYTES
+from tensorsession_server.resources.waiting import WAITER_BYTES
 from tensorsession_server.sessions.session import Session
+
+_COUNTED_FEED_BYTES = WAITER_BYTES // 2
 
 
 @handles(m.Run)
@@ -29,8 +31,8 @@ async def run(call: Call, request: m.Run) -> m.Outputs:
         raise InvalidArgument(f"keep holds position {max(kept)}, but there are {len(fetches)} fetches, counted from 0")
     feeds = feeds_of(call, request.feeds)
     if request.graph is not None:
-        session.runner.extension(request.graph, feeds, fetches, targets)
-    call.atomic = not session.runner.check(feeds, fetches, targets)
+        await session.runner.extension(request.graph, feeds, fetches, targets)
+    call.atomic = not await session.runner.check(feeds, fetches, targets)
     call.repeatable = call.atomic and not kept
     call.changed = not call.repeatable or request.graph is not None or bool(request.release)
     outcome = await run_graph(session, feeds, fetches, targets, call.timeout, trace=request.trace, cast_feeds=True)
@@ -79,7 +81,7 @@ async def run_graph(
     cast_feeds: bool = False,
 ) -> RunOutcome:
     # Held, and not charged, so that a feed which the run stores still counts once.
-    large = [feed for feed in feeds.values() if feed.nbytes >= LARGE_BYTES]
+    large = [feed for feed in feeds.values() if feed.nbytes >= _COUNTED_FEED_BYTES or feed.dtype == STRING]
     session.account.hold_all(large)
     try:
         run = session.runner.run(feeds, fetches, targets, trace=trace, cast_feeds=cast_feeds)

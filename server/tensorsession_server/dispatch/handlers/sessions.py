@@ -15,9 +15,9 @@ _MAX_FIELDS_IN_STATS = 2000
 
 
 @handles(m.CreateSession)
-def create_session(call: Call, request: m.CreateSession) -> m.NewSession:
+async def create_session(call: Call, request: m.CreateSession) -> m.NewSession:
     tenant = call.tenant
-    session = tenant.create_session(request.graph, request.lease, request.renew_interval)
+    session = await tenant.create_session(request.graph, request.lease, request.renew_interval)
     if tenant.storage is not None:
         tenant.storage.session_began(tenant, session)
     return m.NewSession(session.id, session.lease)
@@ -46,10 +46,10 @@ def close_session(call: Call, request: m.CloseSession) -> m.Done:
 
 
 @handles(m.ExtendSession)
-def extend_session(call: Call, request: m.ExtendSession) -> m.Done:
+async def extend_session(call: Call, request: m.ExtendSession) -> m.Done:
     session = call.use_session()
     if request.graph is not None:
-        session.runner.extend(request.graph)
+        await session.runner.extend(request.graph)
     return m.Done()
 
 

@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tensorsession._protocol.dtypes import STRING, dtype_name
-from tensorsession._protocol.tensors import encode_tensor, join_strings
+from tensorsession._protocol.strings import join_strings
+from tensorsession._protocol.tensors import encode_tensor
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession.v1.tensor_pb2 import TensorProto

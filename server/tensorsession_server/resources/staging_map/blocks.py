@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
@@ -75,6 +76,12 @@ class Block:
         if size and self.chunk.account is not None:
             self.chunk.account.charge(size, force=True)
 
+    def twin(self) -> Block:
+        """One to read from on a thread, which no map holds."""
+        twin = copy.copy(self)
+        twin.chunk = self.chunk.twin()
+        return twin
+
     def hold(self, account: Account, *, force: bool = False) -> None:
         self.chunk.hold(account, self.overhead, force=force)
 
@@ -87,6 +94,11 @@ class Block:
             return None
         row = place if self.sorter is None else int(self.sorter[place])
         return row if self.states[row] != GONE and self.keys[row] == key else None
+
+    def live_among(self, keys: Array) -> Array:
+        places = self.keys.searchsorted(keys, sorter=self.sorter).clip(max=self.count - 1)
+        rows = places if self.sorter is None else self.sorter[places]
+        return np.compress((self.keys[rows] == keys) & (self.marks[rows] != GONE), keys)
 
     def rows_in(self, state: int) -> Array:
         return np.flatnonzero(self.marks == state)
@@ -197,9 +209,14 @@ class KeyIndex:
         row = block.row_of(key)
         return None if row is None else Span(block, slice(row, row + 1), 1)
 
-    def any_of(self, keys: list[int]) -> int | None:
-        if not self._scattered.keys().isdisjoint(keys) or self._overlaps(min(keys), max(keys)):
-            return next((key for key in keys if self.find(key)), None)
+    def any_of(self, keys: Array) -> int | None:
+        """`keys` are sorted."""
+        if self._scattered and not self._scattered.keys().isdisjoint(listed := keys.tolist()):
+            return int(next(filter(self._scattered.__contains__, listed)))
+        for place in range(max(0, bisect_right(self._lows, int(keys[0])) - 1), bisect_right(self._lows, int(keys[-1]))):
+            among = keys[keys.searchsorted(self._lows[place]) : keys.searchsorted(self._highs[place], "right")]
+            if len(among) and len(there := self._blocks[place].live_among(among)):
+                return int(there[0])
         return None
 
     def add(self, block: Block) -> None:

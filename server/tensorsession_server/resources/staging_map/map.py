@@ -14,6 +14,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tensorsession._protocol.text import format_bytes, quote
 from tensorsession.errors import (
     Aborted,
@@ -58,6 +60,9 @@ from tensorsession_server.resources.staging_map.wants import Batch, KeyWant, why
 from tensorsession_server.resources.waiting import Waiter, WaitersByKey, WaitingRoom, WaitQueue
 
 M = TypeVar("M", bound="StagingMap")
+
+# Those that are looked up before other calls have a turn.
+KEYS_PER_TURN = 2000
 
 
 def label_of(container: str, name: str) -> str:
@@ -208,10 +213,13 @@ class StagingMap(MapContents, Resource, kind="map"):
         """Returns in a moment at which all of them are there."""
         started = time.monotonic()
         while True:
-            waited, found = False, []
+            waited, found, version = False, list[Part](), self.last_version
             for key in keys:
+                if len(found) % KEYS_PER_TURN == KEYS_PER_TURN - 1 and self.store.shelf is None:
+                    await asyncio.sleep(0)
                 if (part := self.store.find_ready(key)) is not None:
                     found.append(part)
+                    waited |= version != self.last_version and part.version > version  # it came meanwhile
                 else:
                     waited, left = True, timeout and max(0.0, started + timeout - time.monotonic())
                     await self._wait_for_key(key, KeyWant(False), left, timeout)
@@ -469,7 +477,9 @@ class StagingMap(MapContents, Resource, kind="map"):
         if self.journal is not None:
             self.journal.before_change()
         self.last_version = CLOCK.next()
-        if put.keys:
+        if type(put.keys) is np.ndarray:
+            self.note_key(int(put.keys.max(initial=-1, where=put.keys < CHOSEN_KEYS_END)))
+        elif put.keys:
             self.note_key(max(filter(CHOSEN_KEYS_END.__gt__, put.keys), default=-1))
         for entry in put.entries:
             if type(entry) is Block:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
 from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import AlreadyExists, Error, FailedPrecondition, InvalidArgument, ResourceExhausted
 from tensorsession_server.resources.staging_map.contents import CHOSEN_KEYS_END, MapContents
+from tensorsession_server.resources.staging_map.store import any_among
 
 
 class Put(Struct, gc=False):
@@ -19,8 +20,8 @@ class Put(Struct, gc=False):
     entries: Sequence[Any]
     count: int
     nbytes: int
-    # Those that it states.
-    keys: Sequence[int]
+    # Those that it states: a tuple or list, or an array if it does not replace.
+    keys: Any
     in_parts: bool = False
     replace: bool = False
     # A graph op's put of a key that is there succeeds and is dropped. Any other is refused, unless it replaces.
@@ -52,7 +53,7 @@ def check_size(contents: MapContents, put: Put) -> None:
     earlier = contents.incomplete.get(put.keys[0]) if put.in_parts else None
     size = put.nbytes + (earlier.nbytes if earlier else 0)
     if size > contents.memory_limit:
-        what = "the batch" if put.count > 1 else f"item {put.keys[0]}" if put.keys else "the item"
+        what = "the batch" if put.count > 1 else f"item {put.keys[0]}" if len(put.keys) else "the item"
         raise ResourceExhausted(
             f"{what} ({format_bytes(size)}) can never fit in {contents.label}, whose memory_limit is "
             f"{format_bytes(contents.memory_limit)}; stage less at a time, or use a map with a higher limit",
@@ -67,20 +68,19 @@ def check(contents: MapContents, put: Put) -> None:
         contents.incomplete[put.keys[0]].joined(put.entries[0])
     if contents.capacity or contents.memory_limit:
         check_size(contents, put)
-    if put.keys and not put.keep_first:
+    if len(put.keys) and not put.keep_first:
         check_keys(contents, put)
 
 
 def check_keys(contents: MapContents, put: Put) -> None:
-    keys = list(put.keys)
-    if len(keys) > 1 and len(set(keys)) < len(keys):
-        key = Counter(keys).most_common(1)[0][0]
-        raise AlreadyExists(f"key {key} is twice in the batch; give each item a key of its own", "KEY_EXISTS")
-    if put.replace or not keys or (min(keys) >= contents.next_key and max(keys) < CHOSEN_KEYS_END):
+    keys = put.keys
+    if len(keys) > 1 and len(twice := (keys := np.sort(keys))[1:][keys[1:] == keys[:-1]]):
+        raise AlreadyExists(f"key {twice[0]} is twice in the batch; give each item a key of its own", "KEY_EXISTS")
+    if put.replace or not len(keys) or (keys[0] >= contents.next_key and keys[-1] < CHOSEN_KEYS_END):
         return
-    there = contents.store.any_of(keys)
+    there = contents.store.any_of(keys := np.asarray(keys, np.int64))
     if there is None and contents.incomplete and not put.in_parts:
-        there = next(filter(contents.incomplete.__contains__, keys), None)
+        there = any_among(keys, contents.incomplete)
     if there is not None:
         raise AlreadyExists(
             f"key {there} is in {contents.label} already; pop it first, replace it, or use another key", "KEY_EXISTS"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import groupby, islice
 from operator import attrgetter
@@ -13,20 +13,22 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.tensors import MAX_RANK
-from tensorsession_server.memory.chunks import Chunk, ColumnChunk, MixedChunk, Shelf, decode_chunk
+from tensorsession_server.memory.chunks import Chunk, ColumnChunk, Shelf, decode_chunk
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.resources.staging_map.blocks import CLAIMED, GONE, READY, Block, KeyIndex, Span
+from tensorsession_server.resources.staging_map.chunking import LEAST_RUN, MOST_CHUNKED_BYTES, chunk_of, is_small
 from tensorsession_server.resources.staging_map.items import Item
 
 # One item, or several that lie together.
 Part: TypeAlias = Item | Span
 
 # Once this many single items are waiting, the small ones become chunks: columns for each long run that is alike.
-_SEALED_ITEMS, _LEAST_RUN, _MOST_SEALED_BYTES = 256, 32, 16 * 1024
+_SEALED_ITEMS = 256
 # Long enough for a consumer that is working through a chunk to finish it.
 _COMPACTION_SECONDS = 0.25
 _BYTES_PER_TURN = 16 * 1024**2
 _MOST_READ_AHEAD = 256
+_FEW_KEYS = 64
 _ITEMS_PER_TURN, _BLOCK_COST = 6000, 20
 
 
@@ -61,10 +63,12 @@ class Store:
         found = self.find(key)
         return None if found is None or found.claimed else found
 
-    def any_of(self, keys: list[int]) -> int | None:
-        """One that it has."""
-        if not self.singles.keys().isdisjoint(keys):
-            return next(filter(self.singles.__contains__, keys))
+    def any_of(self, keys: Array) -> int | None:
+        """One of these sorted keys that it has."""
+        if len(keys) < _FEW_KEYS:
+            return next(filter(self.find, keys.tolist()), None)
+        if (there := any_among(keys, self.singles)) is not None:
+            return there
         return self._index.any_of(keys)
 
     def all_keys(self) -> list[int]:
@@ -229,7 +233,7 @@ class Store:
         self.shelf = shelf
         for block in self.blocks:
             block.chunk.shelve(shelf)
-        for item in [item for item in self.singles.values() if not item.claimed and item.nbytes > _MOST_SEALED_BYTES]:
+        for item in [item for item in self.singles.values() if not item.claimed and item.nbytes > MOST_CHUNKED_BYTES]:
             item.hold(self._account, force=True)
             self.remove(self.claim(item))
             item.claimed = False
@@ -289,28 +293,23 @@ class Store:
     def _seal(self) -> None:
         self._unsealed = 0
         recent = list(filter(self._can_seal, islice(reversed(self.singles.values()), _SEALED_ITEMS)))[::-1]
-        if len(recent) < _LEAST_RUN or not self.may_copy(sum(map(attrgetter("nbytes"), recent))):
+        if len(recent) < LEAST_RUN or not self.may_copy(sum(map(attrgetter("nbytes"), recent))):
             return
         unlike: list[Item] = []
         for (_, row_type), group in groupby(recent, attrgetter("layout.encoded", "row_type")):
             run = sorted(group, key=attrgetter("rank"))
-            if row_type is None or len(run) < _LEAST_RUN:
+            if row_type is None or len(run) < LEAST_RUN:
                 unlike += run
             else:
-                self._replace(run, ColumnChunk(run[0].layout, row_type.columns(list(map(attrgetter("row"), run)))))
+                self._replace(run, chunk_of(run, alike=True))
         if unlike:
             unlike.sort(key=attrgetter("rank"))
-            self._replace(unlike, MixedChunk.of([item.as_row() for item in unlike], _column(unlike, "nbytes")))
+            self._replace(unlike, chunk_of(unlike, alike=False))
         if len(self._ranks) > 2 * len(self._by_rank) + 64:
             self._ranks = sorted(self._by_rank)
 
     def _can_seal(self, item: Item) -> bool:
-        if item.claimed or item.nbytes > _MOST_SEALED_BYTES:
-            return False
-        tensors = () if item.fields is None else item.fields.values()
-        return item.whole and all(
-            each.size <= _MOST_SEALED_BYTES and self._account.has_one_name(each) for each in tensors
-        )
+        return not item.claimed and is_small(item, self._account.has_one_name)
 
     def _replace(self, items: list[Item], chunk: Chunk) -> None:
         for item in items:
@@ -331,7 +330,7 @@ class Store:
 
     def _shelve(self, item: Item) -> bool:
         """Only chunks spill, so a large item becomes a chunk of one row."""
-        if item.nbytes <= _MOST_SEALED_BYTES or not item.whole or not self.may_copy(0):
+        if item.nbytes <= MOST_CHUNKED_BYTES or not item.whole or not self.may_copy(0):
             return False
         tensors = item.tensors().values()
         if any(tensor.ndim >= MAX_RANK for tensor in tensors):
@@ -403,6 +402,15 @@ def _column(items: Sequence[Item], name: str) -> Array:
     return np.fromiter(map(attrgetter(name), items), np.int64, len(items))
 
 
+def any_among(keys: Array, table: Mapping[int, object]) -> int | None:
+    """One of these sorted keys that the table has."""
+    if len(keys) < len(table):
+        return next(filter(table.__contains__, keys.tolist()), None)
+    theirs = np.fromiter(table, np.int64, len(table))
+    found = theirs[keys[keys.searchsorted(theirs).clip(max=len(keys) - 1)] == theirs]
+    return int(found[0]) if len(found) else None
+
+
 def count_of(parts: Sequence[Part]) -> int:
     return sum([part.count for part in parts])
 
@@ -416,6 +424,17 @@ def keys_of(parts: Sequence[Part | Block]) -> list[int]:
         elif part.keys is not None:
             keys += part.keys.tolist()
     return keys
+
+
+def key_array(parts: Sequence[Part | Block]) -> Array:
+    """`keys_of`, with no Python object for each row of a block."""
+    pieces = [np.empty(0, np.int64)]
+    for single, run in groupby(parts, lambda part: type(part) is Item):
+        if single:
+            pieces.append(np.array(keys_of(list(run)), np.int64))
+        else:
+            pieces += [part.keys for part in run if part.keys is not None]  # type: ignore[union-attr]
+    return np.concatenate(pieces)
 
 
 def split(parts: Sequence[Part], count: int) -> tuple[list[Part], list[Part]]:
