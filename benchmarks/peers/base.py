@@ -91,8 +91,9 @@ class Peer:
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         give_up = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < give_up:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                return
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as probe:
+                if probe.getsockname()[1] != port:  # or else it has connected to itself
+                    return
             time.sleep(0.01)
         self.stop()
         raise RuntimeError(f"{self.name} did not start: {command}")

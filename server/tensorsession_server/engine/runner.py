@@ -121,6 +121,7 @@ class Runner:
         for feed in plan.feeds:
             arguments.append(feed.accept(feeds[feed.name], cast_feeds))
         run = Run(self._state, Trace(self._state.account) if trace else None)
+        work.run_began.set(run.turn_ends)
         try:
             outputs = deliver(run, plan.fetched, await execute(plan.program, run, arguments))
         finally:

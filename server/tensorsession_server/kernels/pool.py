@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import os
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from heapq import heappop, heappush
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,13 +30,15 @@ class FairPool:
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "kernel", initializer=lambda: np.seterr(all="ignore"))
         self._lock = threading.Lock()
         self._running: Counter[Hashable] = Counter()
-        self._queued: dict[Hashable, deque[tuple[Callable[[], Any], Future[Any]]]] = {}
+        self._queued: dict[Hashable, list[tuple[float, int, Callable[[], Any], Future[Any]]]] = {}  # heaps
+        self._serials = itertools.count()
 
-    def submit(self, owner: Hashable, function: Callable[[], T]) -> Future[T]:
+    def submit(self, owner: Hashable, function: Callable[[], T], since: float) -> Future[T]:
+        """An owner's work goes by `since`, so that a run ends, and frees its memory, before many more begin."""
         future: Future[T] = Future()
         with self._lock:
             if owner in self._running and (self._queued or self._running.total() >= self._width):
-                self._queued.setdefault(owner, deque()).append((function, future))
+                heappush(self._queued.setdefault(owner, []), (since, next(self._serials), function, future))
                 return future
             self._running[owner] += 1
         self._threads.submit(self._work, [(owner, function, future)])
@@ -66,7 +70,7 @@ class FairPool:
                 return []
             self._running[owner] += 1
             queue = self._queued.pop(owner)
-            turn = queue.popleft()
+            turn = heappop(queue)[2:]
             if queue:
                 self._queued[owner] = queue  # last, so that equals take turns
             return [(owner, *turn)]

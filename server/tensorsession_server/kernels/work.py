@@ -6,6 +6,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import TypeVar
 
 import numpy as np
@@ -36,6 +37,7 @@ class _Worker(threading.local):
 
 
 _worker = _Worker()
+run_began = ContextVar("run_began", default=0.0)
 
 
 def reserve(shape: Iterable[int], dtype: DType) -> None:
@@ -92,7 +94,7 @@ def off_loop(account: Account, function: Callable[[], T]) -> asyncio.Future[T]:
         finally:
             _worker.loop = _worker.charge = None
 
-    return asyncio.wrap_future(POOL.submit(account.tenant, work))
+    return asyncio.wrap_future(POOL.submit(account.tenant, work, run_began.get()))
 
 
 async def in_pool(account: Account, function: Callable[[], T]) -> T:

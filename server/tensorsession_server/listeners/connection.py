@@ -66,6 +66,7 @@ class Connection(Receiver, Generic[Piece]):
         self._undecoded: dict[int, _Request] = {}  # those of the backlog that have not been cancelled
         self._encoding = 0  # replies that are being encoded off the loop
         self._droppable: set[int] = set()  # the replies on their way that the caller does not need to undo its call
+        self._small_bytes = min(_SMALL_MESSAGE_BYTES, tenant.limits.max_strings)
         self._unread_bytes = 0
         self._room = tenant.containers.waiting_room
         self._waiters_before = 0  # the call that is being dispatched
@@ -167,7 +168,7 @@ class Connection(Receiver, Generic[Piece]):
         self, number: int, method: Method, envelope: m.Envelope, body: Any, size: int, payloads: Sequence[Array]
     ) -> None:
         if not self._backlog:
-            admit = admission(self._tenant) if self.expands or size >= _SMALL_MESSAGE_BYTES or payloads else None
+            admit = admission(self._tenant) if self.expands or size > self._small_bytes or payloads else None
             try:
                 request = _decoded(self._codec, method, body, payloads, admit)
             except work.TooLargeForLoop:

@@ -167,8 +167,11 @@ async def in_time(call: Call, parts: Sequence[Part], may_stack: bool, read: Call
         return read(parts)
     # A chunk may spill meanwhile, and a twin keeps its arrays.
     twins = {block: block.twin() for block in {part.block for part in parts if isinstance(part, Span)}}
-    kept = [Span(twins[part.block], part.rows, part.count) if isinstance(part, Span) else part for part in parts]
-    return await work.in_pool(call.tenant.account, lambda: read(kept))
+
+    def kept(part: Part) -> Part:
+        return Span(twins[part.block], part.rows, part.count) if isinstance(part, Span) else part
+
+    return await work.in_pool(call.tenant.account, lambda: read([*map(kept, parts)]))
 
 
 def _lies_in_columns(part: Part) -> bool:

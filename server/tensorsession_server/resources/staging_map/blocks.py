@@ -164,6 +164,14 @@ class Span:
         assert isinstance(chunk, ColumnChunk)
         return Stack(chunk.layout, self.keys, chunk.read(self.rows))
 
+    def extend(self, other: Span) -> bool:
+        """Takes in the other's rows, if they come right after its own."""
+        mine, theirs = self.rows, other.rows
+        if other.block is self.block and type(mine) is slice and type(theirs) is slice and mine.stop == theirs.start:
+            self.rows, self.count = slice(mine.start, theirs.stop), self.count + other.count
+            return True
+        return False
+
     def split(self, count: int) -> tuple[Span, Span]:
         numbers = self.numbers
         return Span(self.block, numbers[:count], count), Span(self.block, numbers[count:], self.count - count)

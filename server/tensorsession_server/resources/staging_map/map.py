@@ -214,11 +214,12 @@ class StagingMap(MapContents, Resource, kind="map"):
         started = time.monotonic()
         while True:
             waited, found, version = False, list[Part](), self.last_version
-            for key in keys:
-                if len(found) % KEYS_PER_TURN == KEYS_PER_TURN - 1 and self.store.shelf is None:
+            for number, key in enumerate(keys, 1):
+                if not number % KEYS_PER_TURN and self.store.shelf is None:
                     await asyncio.sleep(0)
                 if (part := self.store.find_ready(key)) is not None:
-                    found.append(part)
+                    if not (found and type(found[-1]) is Span and type(part) is Span and found[-1].extend(part)):
+                        found.append(part)
                     waited |= version != self.last_version and part.version > version  # it came meanwhile
                 else:
                     waited, left = True, timeout and max(0.0, started + timeout - time.monotonic())
