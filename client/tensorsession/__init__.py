@@ -7,13 +7,17 @@ from tensorsession._maps import StagingMap
 from tensorsession._models import Model
 from tensorsession._protocol.credentials import Tls
 from tensorsession._protocol.nests import register_item_type
+from tensorsession._replay import ReplayBuffer
+from tensorsession._replay_writer import ReplayWriter
 from tensorsession._results import (
     Batch,
     MapClearResult,
     MapStats,
     NodeStats,
+    ReplayStats,
     RunMetadata,
     RunResult,
+    Sample,
     Stats,
     TensorSpec,
     VersionedItem,
@@ -31,8 +35,12 @@ __all__ = [
     "MapStats",
     "Model",
     "NodeStats",
+    "ReplayBuffer",
+    "ReplayStats",
+    "ReplayWriter",
     "RunMetadata",
     "RunResult",
+    "Sample",
     "Session",
     "StagingMap",
     "Stats",

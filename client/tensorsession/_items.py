@@ -51,7 +51,11 @@ def keys_to_send(keys: Iterable[int], name: str = "keys") -> bytes:
 
 
 def batch_to_send(data: object, keys: Iterable[int] | None) -> m.MapItemStack | None:
-    """None if it has no rows."""
+    return counted_batch(data, keys)[0]
+
+
+def counted_batch(data: object, keys: Iterable[int] | None) -> tuple[m.MapItemStack | None, int]:
+    """With its count of rows. None if that is 0."""
     shapes: dict[str, tuple[int, ...]] = {}
 
     def reference(value: object) -> m.Reference | None:
@@ -74,7 +78,7 @@ def batch_to_send(data: object, keys: Iterable[int] | None) -> m.MapItemStack | 
     if layout.structure:
         hints = tuple(map(_row_hint, layout.hints))
         layout = described_layout(layout.form, layout.names, rebuilt(layout.nest, batch_dims=-1), hints)
-    return m.MapItemStack(packed, layout.encoded, m.Fields(columns)) if counts[0][0] else None
+    return m.MapItemStack(packed, layout.encoded, m.Fields(columns)) if counts[0][0] else None, counts[0][0]
 
 
 def _row_hint(hint: Hint) -> Hint:
@@ -106,16 +110,22 @@ def pairs_from(response: m.Items, python_types: bool) -> list[tuple[int, Any]]:
     return list(zip(stack.keys.tolist(), items, strict=True))
 
 
+def data_from(stack: m.MapItemStack, python_types: bool, axes: int, padded: Sequence[bool] = ()) -> Any:
+    """Like one item, with that many more axes in front of each field."""
+    layout, columns = LAYOUTS[stack.layout], list(stack.fields.tensors)
+    for position, hint in enumerate(layout.hints if python_types else ()):
+        if hint not in ("tensor", "scalar") and not (padded and padded[position]):
+            for _ in range(axes):
+                hint = Stacked("list", (hint,))
+            columns[position] = as_python(hint, columns[position])
+    return build(rebuilt(layout.nest, batch_dims=axes), columns) if layout.structure else assemble(layout, columns)
+
+
 def batch_from(response: m.Items, python_types: bool) -> Batch:
     assert response.stack is not None
     layout, keys, columns, lengths = Stack.of(response.stack)
     padded = [lengths is not None and column.ndim > 1 for column in columns]
-    if python_types:
-        columns = [
-            column if is_padded or hint in ("tensor", "scalar") else as_python(Stacked("list", (hint,)), column)
-            for column, hint, is_padded in zip(columns, layout.hints, padded, strict=True)
-        ]
-    data = build(rebuilt(layout.nest, batch_dims=1), columns) if layout.structure else assemble(layout, columns)
+    data = data_from(response.stack, python_types, 1, padded)
     if lengths is None:
         return Batch(keys=keys.copy(), data=data, lengths=None)
     each = [row.copy() if is_padded else None for row, is_padded in zip(lengths, padded, strict=True)]

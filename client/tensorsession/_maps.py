@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from msgspec.structs import asdict
-
 from tensorsession import _items
-from tensorsession._client import Attached, Client, Options, client_for
+from tensorsession._client import Client
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.arguments import INT32_MAX, byte_count, duration, integer, text
-from tensorsession._protocol.credentials import Tls
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES
 from tensorsession._results import Batch, MapClearResult, MapStats, VersionedItem, from_fields, map_stats
+from tensorsession._shared import Shared, stated_in
 from tensorsession._takes import Prefetcher, Take, lent, lent_on_loop
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Execution, Op, awaitable, blocking
@@ -26,12 +23,8 @@ from tensorsession.errors import DeadlineExceeded, InvalidArgument, OutOfRange, 
 R = TypeVar("R", bound=m.MapPopMany)
 
 
-class StagingMapBase(Attached):
-    def __init__(self, client: Client, ref: m.MapRef, python_types: bool = False) -> None:
-        super().__init__(client)
-        self._ref = ref
-        self._python_types = python_types
-        _teach_multiprocessing()
+class StagingMapBase(Shared):
+    _ref: m.MapRef
 
     def _call(self, request: m.OnMap, timeout: float | None = None) -> Op[Any]:
         client = self._client
@@ -65,48 +58,21 @@ class StagingMapBase(Attached):
         return Prefetcher(self._client, lambda left: self._take(self._asking(m.MapTake, prefetch, 1), left), timeout)
 
     def _pickled(self, *, with_token: bool) -> tuple[Any, ...]:
-        client, options = self._client, self._client.options
-        tls, reconnect_timeout = options.credentials.tls, duration(options.reconnect_timeout)
-        settings: dict[str, Any] = {
-            "session_id": client.session_id,
-            "transport": options.transport,
-            "reconnect_timeout": reconnect_timeout,
-        }
-        settings |= {"token": options.credentials.token if with_token else None, "tls": tls and dataclasses.asdict(tls)}
         is_async = isinstance(self, AsyncStagingMap)
-        return _unpickle, (is_async, client.target, settings, _stated(self._ref), self._python_types)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle may end up in a file, so it has no token, unless multiprocessing makes it for another process."""
-        return self._pickled(with_token=False)
+        return _unpickle, (is_async, *self._address(with_token=with_token), stated_in(self._ref), self._python_types)
 
     def __repr__(self) -> str:
         name = repr(self._ref.shared_name) if self._ref.shared_name else "private"
-        stated = [f", {key}={value!r}" for key, value in _stated(self._ref).items() if key != "shared_name"]
+        stated = [f", {key}={value!r}" for key, value in stated_in(self._ref).items() if key != "shared_name"]
         return f"<ts.StagingMap {name}{''.join(stated)} on {self._client.target}>"
-
-
-@functools.cache
-def _teach_multiprocessing() -> None:
-    with contextlib.suppress(ImportError):  # some platforms have none
-        from multiprocessing.reduction import ForkingPickler
-
-        for kind in (StagingMap, AsyncStagingMap):
-            ForkingPickler.register(kind, lambda staging: staging._pickled(with_token=True))
-
-
-def _stated(ref: m.MapRef) -> dict[str, Any]:
-    unstated = asdict(m.MapRef())
-    return {name: value for name, value in asdict(ref).items() if value != unstated[name]}
 
 
 def _unpickle(
     is_async: bool, target: str, settings: dict[str, Any], ref: dict[str, Any], python_types: bool = False
 ) -> StagingMapBase:
     """Pickles name this function and its arguments, so neither may change. The map's first call connects."""
-    settings = settings | {"tls": Tls(**settings["tls"]) if settings["tls"] else False}
-    options = Options.of(target, **settings)
-    return (AsyncStagingMap if is_async else StagingMap)(client_for(options), m.MapRef(**ref), python_types)
+    kind = AsyncStagingMap if is_async else StagingMap
+    return kind(Shared._client_at(target, settings), m.MapRef(**ref), python_types)
 
 
 def _has_handles(request: m.OnMap) -> bool:

@@ -121,6 +121,63 @@ class Batch:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Sample:
+    """Draws from a replay buffer. `data` is like one item, with a first axis that has a row for each of `keys`.
+
+    With a `window`, a second axis has the steps, and all else is said of the first step. `probabilities` are the
+    chances that the draws had. `weights` are the importance weights, over the largest that any item could have got.
+    `times_sampled` counts this draw too.
+    """
+
+    keys: Array
+    data: Any
+    probabilities: Array
+    weights: Array
+    times_sampled: Array
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayStats:
+    """The state of a replay buffer. A setting is None while nobody has stated it.
+
+    `waiting_for` says in words what the call that has been blocked longest waits for. `total_evicted` counts the items
+    that left for a limit, and `total_retired` those that left for `max_times_sampled`.
+    """
+
+    name: str
+    container: str
+    capacity: int | None
+    memory_limit: int | None
+    sampler: str | None
+    evict: str | None
+    priority_exponent: float | None
+    max_times_sampled: int | None
+    min_size: int | None
+    samples_per_insert: float | None
+    tolerance: float | None
+    seed: int | None
+    compression: str | None
+    durable: bool
+    spill: bool
+    partitioned: bool
+    closed: bool
+    size: int
+    held_bytes: int
+    spilled_bytes: int
+    total_added: int
+    total_sampled: int
+    total_evicted: int
+    total_retired: int
+    waiting_inserters: int
+    waiting_samplers: int
+    waiting_for: str
+    fields: dict[str, TensorSpec] = field(hash=False)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class VersionedItem:
     """An item of a staging map. Each put of its key gives a higher `version`, though not the next number."""
 
@@ -131,7 +188,7 @@ class VersionedItem:
 
 @dataclass(frozen=True, kw_only=True)
 class MapClearResult:
-    """Whether there was such a map, and what it dropped."""
+    """Whether there was such a map or replay buffer, and what it dropped."""
 
     found: bool
     dropped_items: int
@@ -182,3 +239,9 @@ def specs_of(tensors: Any) -> dict[str, TensorSpec]:
 
 def map_stats(message: Any) -> MapStats:
     return from_fields(MapStats, message, fields=specs_of(message.fields))  # type: ignore[no-any-return]
+
+
+def replay_stats(message: Any) -> ReplayStats:
+    settings = {name: getattr(message.buffer, name) for name in message.buffer.__struct_fields__ if name != "route"}
+    settings |= {name: bool(settings[name]) for name in ("durable", "spill", "partitioned")}
+    return from_fields(ReplayStats, message, **settings, fields=specs_of(message.fields))  # type: ignore[no-any-return]

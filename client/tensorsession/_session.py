@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tensorsession import _maps, _models, _tensor_arrays
+from tensorsession import _maps, _models, _replay, _tensor_arrays
 from tensorsession._client import Attached, Client, Options
 from tensorsession._embedded import EmbeddedServer
 from tensorsession._handle import Handle, as_tensor, attach, handle_for
@@ -19,6 +19,7 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol.arguments import byte_count, integer, text
 from tensorsession._protocol.credentials import Tls
 from tensorsession._protocol.dtypes import Array
+from tensorsession._replay import ReplayBuffer
 from tensorsession._results import MapClearResult, Stats, from_fields, map_stats
 from tensorsession._run import run
 from tensorsession._tensor_arrays import TensorArray
@@ -209,6 +210,43 @@ class Session(SessionBase):
         """
         settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, spill, python_types
         return Execution(self._pending).block(_maps.open_map(StagingMap, self._client, *settings))
+
+    def replay_buffer(
+        self,
+        name: str,
+        *,
+        container: str = "",
+        capacity: int | None = None,
+        memory_limit: int | str | None = None,
+        sampler: str | None = None,
+        evict: str | None = None,
+        priority_exponent: float | None = None,
+        max_times_sampled: int | None = None,
+        min_size: int | None = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+        seed: int | None = None,
+        compression: str | None = None,
+        durable: bool | None = None,
+        spill: bool | None = None,
+        partitioned: bool | None = None,
+        python_types: bool = False,
+    ) -> ReplayBuffer:
+        """The replay buffer of this name, which all sessions share and which outlives them.
+
+        A setting is unset until some client states it, and to state another is an error.
+
+        capacity, memory_limit: past either, items leave by `evict`: "oldest" (the default), "random" or "min_priority".
+        sampler: "uniform" (the default), "prioritized", "shuffle", "fifo", "lifo", "max_priority" or "min_priority".
+        priority_exponent: the power of an item's priority to which its chance is proportional; 0.6 by default.
+        max_times_sampled: an item leaves once it has been drawn this often.
+        min_size: samplers wait until there are this many items.
+        samples_per_insert, tolerance: the side that would be over `tolerance` draws ahead of this ratio waits.
+        seed: with one, the same calls give the same samples.
+        compression: "lz4" compresses each field of 1 KiB or more.
+        durable, spill, partitioned, python_types: as for `staging_map`.
+        """
+        return Execution(self._pending).block(_replay.open_buffer(ReplayBuffer, self._client, locals()))
 
     def load_model(
         self,

@@ -7,15 +7,17 @@ import inspect
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, ParamSpec
 
-from tensorsession import _maps, _models, _run, _session, _tensor_arrays
+from tensorsession import _maps, _models, _replay, _run, _session, _tensor_arrays
 from tensorsession._client import Options
 from tensorsession._embedded import EmbeddedServer
 from tensorsession._maps import AsyncStagingMap as StagingMap
 from tensorsession._models import AsyncModel as Model
+from tensorsession._replay import AsyncReplayBuffer as ReplayBuffer
+from tensorsession._replay_writer import AsyncReplayWriter as ReplayWriter
 from tensorsession._tensor_arrays import AsyncTensorArray as TensorArray
 from tensorsession._transport.drivers import Execution, awaitable
 
-__all__ = ["Model", "Session", "StagingMap", "TensorArray", "connect"]
+__all__ = ["Model", "ReplayBuffer", "ReplayWriter", "Session", "StagingMap", "TensorArray", "connect"]
 
 _P = ParamSpec("_P")
 
@@ -65,6 +67,30 @@ class Session(_session.SessionBase):
         """As `tensorsession.Session.staging_map`."""
         settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, spill, python_types
         return await Execution(self._pending).run(_maps.open_map(StagingMap, self._client, *settings))
+
+    async def replay_buffer(
+        self,
+        name: str,
+        *,
+        container: str = "",
+        capacity: int | None = None,
+        memory_limit: int | str | None = None,
+        sampler: str | None = None,
+        evict: str | None = None,
+        priority_exponent: float | None = None,
+        max_times_sampled: int | None = None,
+        min_size: int | None = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+        seed: int | None = None,
+        compression: str | None = None,
+        durable: bool | None = None,
+        spill: bool | None = None,
+        partitioned: bool | None = None,
+        python_types: bool = False,
+    ) -> ReplayBuffer:
+        """As `tensorsession.Session.replay_buffer`."""
+        return await Execution(self._pending).run(_replay.open_buffer(ReplayBuffer, self._client, locals()))
 
     async def load_model(
         self,

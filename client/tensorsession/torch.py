@@ -1,4 +1,4 @@
-"""For PyTorch: results as its tensors, and a staging map as a dataset."""
+"""For PyTorch: results as its tensors, and a staging map or a replay buffer as a dataset."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from tensorsession._maps import StagingMap
 from tensorsession._protocol.arguments import INT32_MAX, duration, integer
 from tensorsession._protocol.arrays import as_torch
 from tensorsession._protocol.nests import field_names, is_record, new_record
+from tensorsession._replay import ReplayBuffer
+from tensorsession._results import Sample
 from tensorsession._tensor import Tensor
 from tensorsession.errors import InvalidArgument, OutOfRange
 
@@ -23,7 +25,7 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("tensorsession.torch needs PyTorch: pip install torch", name="torch") from None
 
-__all__ = ["StagingMapDataset", "to_torch"]
+__all__ = ["ReplayDataset", "StagingMapDataset", "to_torch"]
 
 
 def to_torch(value: Any) -> Any:
@@ -92,3 +94,35 @@ class StagingMapDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         assert self._batch_size is not None
         batch = self._map.pop_batch(self._batch_size, timeout=self._timeout, **self._batching)
         return batch.keys, batch.data if self._batching["pad"] is None else (batch.data, batch.lengths)
+
+
+class ReplayDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """Yields a buffer's samples, with each array a `torch.Tensor`, for a `DataLoader` with `batch_size=None`.
+
+    The arguments are those of `ReplayBuffer.batches`.
+    """
+
+    def __init__(
+        self,
+        replay: ReplayBuffer,
+        batch_size: int,
+        *,
+        window: int | None = None,
+        beta: float = 1.0,
+        prefetch: int = 2,
+        timeout: float | None = None,
+    ) -> None:
+        if not isinstance(replay, ReplayBuffer):
+            raise InvalidArgument(f"a dataset needs a buffer from ts.connect(...).replay_buffer(...), not {replay!r}")
+        self._replay, self._batch_size = replay, integer(batch_size, "batch_size", 1, INT32_MAX)
+        self._options: dict[str, Any] = {"window": window, "beta": beta, "prefetch": prefetch, "timeout": timeout}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_replay": self._replay._pickled(with_token=True)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        unpickle, arguments = state["_replay"]
+        self.__dict__.update(state, _replay=unpickle(*arguments))
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(to_torch, self._replay.batches(self._batch_size, **self._options))

@@ -4,9 +4,9 @@ from tensorsession._protocol.memory import HAS_FILES
 
 
 def pytest_generate_tests(metafunc):
-    """Every test in this folder runs on each transport, and those of maps in a cluster too."""
+    """Every test in this folder runs on each transport, and those of maps and replay buffers in a cluster too."""
     if "way" in metafunc.fixturenames:
-        on_maps = metafunc.definition.path.name.startswith("test_map")
+        on_maps = metafunc.definition.path.name.startswith(("test_map", "test_replay"))
         metafunc.parametrize("way", ["local", "tcp", "stream", "unary", *["cluster auto", "cluster unary"] * on_maps])
 
 

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorsession._protocol.tensors import read_varint, varint
+from tensorsession._protocol.strings import read_varint, varint
 from tensorsession_server.kernels.io import sorted_table
 from tensorsession_server.kernels.io.checksums import checksum
 

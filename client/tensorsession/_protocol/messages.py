@@ -69,8 +69,13 @@ class Message(Struct, array_like=True, gc=False, omit_defaults=True):
 def int64s(packed: bytes) -> Array:
     """A repeated int64 field that is declared as bytes, so that a batch costs no Python object for each item."""
     if len(packed) % 8:
-        raise InvalidArgument("a list of 64-bit integers is cut short")
+        raise InvalidArgument("a list of 64-bit numbers is cut short")
     return np.frombuffer(packed, np.int64)
+
+
+def doubles(packed: bytes) -> Array:
+    """Likewise for a repeated double."""
+    return int64s(packed).view(np.float64)
 
 
 def tensor_bytes(value: Any) -> int:
@@ -543,6 +548,124 @@ class MapOpResult(Message):
     durable: bool = False
 
 
+# Replay buffers
+
+
+class ReplayRef(Struct, array_like=True, gc=False, frozen=True):
+    name: str = ""
+    container: str = ""
+    capacity: UInt64 | None = None
+    memory_limit: UInt64 | None = None
+    sampler: str | None = None
+    evict: str | None = None
+    priority_exponent: float | None = None
+    max_times_sampled: UInt64 | None = None
+    min_size: UInt64 | None = None
+    samples_per_insert: float | None = None
+    tolerance: float | None = None
+    seed: UInt64 | None = None
+    compression: str | None = None
+    durable: bool | None = None
+    spill: bool | None = None
+    partitioned: bool | None = None
+    route: Int32 = 0
+
+
+class OnReplay(Message):
+    buffer: ReplayRef
+
+
+class ReplayAdd(OnReplay):
+    stack: MapItemStack | None = None
+    priorities: bytes = b""
+    steps: bool = False
+    after_key: Int64 | None = None
+    episode_starts: bytes = b""
+
+
+class Added(Keys):
+    batch_hint: int = 0
+
+
+class ReplaySample(OnReplay):
+    count: UInt32
+    window: UInt32 | None = None
+    beta: float | None = None
+    shuffle_pass: UInt64 = 0
+    max_reply_bytes: UInt64 = 0
+
+
+class Sampled(Message):
+    stack: MapItemStack | None
+    probabilities: bytes
+    weights: bytes
+    times_sampled: bytes
+    least_probability: float
+
+
+class ReplaySetPriorities(OnReplay):
+    keys: bytes
+    priorities: bytes
+
+
+class GetReplayStats(OnReplay):
+    pass
+
+
+class ReplayStats(Message):
+    buffer: ReplayRef
+    closed: bool
+    size: int
+    held_bytes: int
+    spilled_bytes: int
+    total_added: int
+    total_sampled: int
+    total_evicted: int
+    total_retired: int
+    waiting_inserters: int
+    waiting_samplers: int
+    waiting_for: str
+    fields: list[MapField]
+
+
+class DescribedReplay(Message):
+    stats: ReplayStats
+
+
+class ReplayClear(OnReplay):
+    pass
+
+
+class ReplayClose(OnReplay):
+    pass
+
+
+class ReplayDelete(OnReplay):
+    pass
+
+
+class ReplayWeigh(OnReplay):
+    window: UInt32
+    seen_revision: UInt64 | None = None
+
+
+class Weight(Message):
+    size: int
+    choices: int
+    mass: float
+    least_mass: float
+    draws_left: int
+    shuffle_pass: int
+    undrawn: int
+    closed: bool
+    revision: int
+
+
+class ReplayPace(OnReplay):
+    inserts: Int64
+    draws: Int64
+
+
 # Stats and listings
 
 
@@ -662,3 +785,5 @@ class Listing(Message):
     resource_count: int
     missing_shards: list[int]
     epoch: int
+    replay_buffers: list[ReplayStats] = []
+    replay_buffer_count: int = 0

@@ -35,6 +35,8 @@ class Route(enum.Enum):
     PARTITIONS = enum.auto()  # ... all of them
     EMPTY = enum.auto()  # ... all of them, whatever settings the call states
     GRAPH_OP = enum.auto()  # ... as for the call that the op is like
+    # The buffer's owner, or else its partitions.
+    REPLAY = enum.auto()
 
 
 class Undo(NamedTuple):
@@ -136,6 +138,16 @@ METHODS = (
     Method("MapDelete", m.MapDelete, m.Deleted, Route.EMPTY, changes_state=True),
     Method("MapWatch", m.MapWatch, m.PartitionState, Route.HERE, waits=True),
     Method("MapOp", m.MapOp, m.MapOpResult, Route.GRAPH_OP, changes_state=True, undo=_give_back, lends=True),
+
+    Method("ReplayAdd", m.ReplayAdd, m.Added, Route.REPLAY, changes_state=True, waits=True),
+    Method("ReplaySample", m.ReplaySample, m.Sampled, Route.REPLAY, changes_state=True, waits=True),
+    Method("ReplaySetPriorities", m.ReplaySetPriorities, m.Done, Route.REPLAY, changes_state=True),
+    Method("ReplayStats", m.GetReplayStats, m.DescribedReplay, Route.REPLAY),
+    Method("ReplayClear", m.ReplayClear, m.Cleared, Route.EMPTY, changes_state=True),
+    Method("ReplayClose", m.ReplayClose, m.Done, Route.REPLAY, changes_state=True),
+    Method("ReplayDelete", m.ReplayDelete, m.Deleted, Route.EMPTY, changes_state=True),
+    Method("ReplayWeigh", m.ReplayWeigh, m.Weight, Route.REPLAY, waits=True),
+    Method("ReplayPace", m.ReplayPace, m.Done, Route.REPLAY, changes_state=True, waits=True),
 )
 # fmt: on
 METHOD_OF: dict[type, Method] = {method.request: method for method in METHODS}

@@ -14,6 +14,9 @@ DEFAULT_CONTAINER = "localhost"
 # The reasons with which a shard, having done nothing, says that the map is not as its caller took it to be.
 PARTITIONED = "MAP_PARTITIONED"
 NO_PARTITION = "NO_PARTITION"
+REROUTE = "REPLAY_PARTITIONED"
+# Above these bits, a replay buffer's key says how many shards after the owner its partition is.
+REPLAY_KEY_BITS = 48
 
 _64_BITS = 2**64 - 1
 

@@ -253,6 +253,11 @@ def _field(owner: Any, declared: Any, descriptor: Any) -> _Field:
             lambda parent, _: _packed(getattr(parent, name)),
             lambda parent, packed, _: getattr(parent, name).extend(m.int64s(packed).tolist()),
         )
+    if isinstance(declared, inspect.BytesType) and descriptor.type == descriptor.TYPE_DOUBLE:
+        return _Field(
+            lambda parent, _: tensors.numbers(getattr(parent, name), np.float64).tobytes(),
+            lambda parent, packed, _: getattr(parent, name).extend(m.doubles(packed).tolist()),
+        )
     if isinstance(declared, inspect.CollectionType):
         return _repeated(name, declared, message is not None)
     if message is None:

@@ -111,19 +111,26 @@ def join(stacks: Sequence[Stack], pad: Array | None, admit: Callable[[int], None
     return Stack(layout, keys, [field.joined(len(keys), pad) for field in fields], lengths)
 
 
-def _in_order_of(first: Stack, stack: Stack) -> Stack:
-    """Dicts with the same keys join, in whichever order each has them."""
-    mine, theirs = first.layout, stack.layout
+def matching_order(mine: Layout, theirs: Layout) -> list[int] | None:
+    """Where they have each of my fields. Dicts with the same keys match, in whichever order each has them."""
     if (mine.names, mine.nest) == (theirs.names, theirs.nest):
-        return stack
+        return list(range(len(mine.names)))
     place = {name: position for position, name in enumerate(mine.names)}
     if all(mine.names) and place.keys() == set(theirs.names):
         positions = [place[name] for name in theirs.names]
         if _unordered(rebuilt(theirs.nest, positions)) == _unordered(mine.nest):
-            order = sorted(range(len(positions)), key=positions.__getitem__)
-            layout = mine.with_hints([theirs.hints[position] for position in order])
-            return Stack(layout, stack.keys, [stack.columns[position] for position in order])
-    odd = sorted(filter(None, place.keys() ^ set(theirs.names)))
+            return sorted(range(len(positions)), key=positions.__getitem__)
+    return None
+
+
+def _in_order_of(first: Stack, stack: Stack) -> Stack:
+    mine, theirs = first.layout, stack.layout
+    if (mine.names, mine.nest) == (theirs.names, theirs.nest):
+        return stack
+    if (order := matching_order(mine, theirs)) is not None:
+        layout = mine.with_hints([theirs.hints[position] for position in order])
+        return Stack(layout, stack.keys, [stack.columns[position] for position in order])
+    odd = sorted(filter(None, set(mine.names) ^ set(theirs.names)))
     what = f"only one of them has field {quote(odd[0])}" if odd else "their structures differ"
     raise InvalidArgument(
         f"items {first.keys[0]} and {stack.keys[0]} cannot be in one batch, as {what}; pop them as a list. {_STAY}",

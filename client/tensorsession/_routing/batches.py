@@ -24,7 +24,7 @@ def add_up(total: m.Message, parts: Iterable[m.Message]) -> None:
             mine, theirs = getattr(total, name), getattr(part, name)
             if mine is None or theirs is None or name in _NOT_ADDED.get(type(total), ()):
                 setattr(total, name, theirs if mine is None else mine)
-            elif isinstance(total, m.MapStats) and name == "fields":
+            elif isinstance(total, m.MapStats | m.ReplayStats) and name == "fields":
                 total.fields = merged_fields(mine + theirs)
             elif isinstance(mine, m.Message):
                 add_up(mine, [theirs])

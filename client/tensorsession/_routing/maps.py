@@ -14,6 +14,7 @@ from tensorsession._routing import takes
 from tensorsession._routing.batches import add_up
 from tensorsession._routing.consuming import Consumer
 from tensorsession._routing.partitions import Deadline, Partitions, routed
+from tensorsession._routing.replay import ReplayRouter
 from tensorsession._routing.shards import Shards, answered
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Op, Together
@@ -28,6 +29,7 @@ class MapRouter:
 
     def __init__(self, shards: Shards) -> None:
         self.shards = shards
+        self.replay = ReplayRouter(shards)
         self._partitioned: set[tuple[str, str]] = set()  # as last heard; a shard corrects a wrong guess
 
     def open(self, ref: m.MapRef) -> Op[None]:

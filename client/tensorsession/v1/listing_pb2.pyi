@@ -1,3 +1,4 @@
+from tensorsession.v1 import replay_pb2 as _replay_pb2
 from tensorsession.v1 import staging_map_pb2 as _staging_map_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -116,7 +117,7 @@ class ListedWait(_message.Message):
     def __init__(self, session: _Optional[str] = ..., producer: bool = ..., kind: _Optional[str] = ..., container: _Optional[str] = ..., name: _Optional[str] = ..., key: _Optional[int] = ..., age_seconds: _Optional[float] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class ListResourcesResponse(_message.Message):
-    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "missing_shards", "resources", "resource_count", "epoch")
+    __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "missing_shards", "resources", "resource_count", "replay_buffers", "replay_buffer_count", "epoch")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +137,8 @@ class ListResourcesResponse(_message.Message):
     MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
     RESOURCE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_BUFFERS_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_BUFFER_COUNT_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     held_bytes: int
@@ -156,8 +159,10 @@ class ListResourcesResponse(_message.Message):
     missing_shards: _containers.RepeatedScalarFieldContainer[int]
     resources: _containers.RepeatedCompositeFieldContainer[ListedResource]
     resource_count: int
+    replay_buffers: _containers.RepeatedCompositeFieldContainer[_replay_pb2.ReplayStats]
+    replay_buffer_count: int
     epoch: int
-    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ListedModel, _Mapping]]] = ..., model_count: _Optional[int] = ..., missing_shards: _Optional[_Iterable[int]] = ..., resources: _Optional[_Iterable[_Union[ListedResource, _Mapping]]] = ..., resource_count: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, tenant: _Optional[str] = ..., held_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[ListedSession, _Mapping]]] = ..., session_count: _Optional[int] = ..., handles: _Optional[_Iterable[_Union[ListedHandle, _Mapping]]] = ..., handle_count: _Optional[int] = ..., tensor_arrays: _Optional[_Iterable[_Union[ListedTensorArray, _Mapping]]] = ..., tensor_array_count: _Optional[int] = ..., maps: _Optional[_Iterable[_Union[ListedMap, _Mapping]]] = ..., map_count: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[ListedWait, _Mapping]]] = ..., wait_count: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ListedModel, _Mapping]]] = ..., model_count: _Optional[int] = ..., missing_shards: _Optional[_Iterable[int]] = ..., resources: _Optional[_Iterable[_Union[ListedResource, _Mapping]]] = ..., resource_count: _Optional[int] = ..., replay_buffers: _Optional[_Iterable[_Union[_replay_pb2.ReplayStats, _Mapping]]] = ..., replay_buffer_count: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class ListedResource(_message.Message):
     __slots__ = ("kind", "container", "name", "session", "size", "held_bytes")

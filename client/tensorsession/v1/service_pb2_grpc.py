@@ -5,6 +5,7 @@ import warnings
 
 from tensorsession.v1 import listing_pb2 as tensorsession_dot_v1_dot_listing__pb2
 from tensorsession.v1 import model_pb2 as tensorsession_dot_v1_dot_model__pb2
+from tensorsession.v1 import replay_pb2 as tensorsession_dot_v1_dot_replay__pb2
 from tensorsession.v1 import session_pb2 as tensorsession_dot_v1_dot_session__pb2
 from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging__map__pb2
 from tensorsession.v1 import stream_pb2 as tensorsession_dot_v1_dot_stream__pb2
@@ -238,6 +239,41 @@ class SessionServiceStub(object):
                 '/tensorsession.v1.SessionService/MapDelete',
                 request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteRequest.SerializeToString,
                 response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteResponse.FromString,
+                _registered_method=True)
+        self.ReplayAdd = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ReplayAdd',
+                request_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayAddRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayAddResponse.FromString,
+                _registered_method=True)
+        self.ReplaySample = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ReplaySample',
+                request_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySampleRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySampleResponse.FromString,
+                _registered_method=True)
+        self.ReplaySetPriorities = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ReplaySetPriorities',
+                request_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySetPrioritiesRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySetPrioritiesResponse.FromString,
+                _registered_method=True)
+        self.ReplayStats = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ReplayStats',
+                request_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayStatsRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayStatsResponse.FromString,
+                _registered_method=True)
+        self.ReplayClear = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ReplayClear',
+                request_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayClearRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayClearResponse.FromString,
+                _registered_method=True)
+        self.ReplayClose = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ReplayClose',
+                request_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayCloseRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayCloseResponse.FromString,
+                _registered_method=True)
+        self.ReplayDelete = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ReplayDelete',
+                request_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayDeleteRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayDeleteResponse.FromString,
                 _registered_method=True)
         self.Stream = channel.stream_stream(
                 '/tensorsession.v1.SessionService/Stream',
@@ -536,6 +572,56 @@ class SessionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReplayAdd(self, request, context):
+        """Adds items to a replay buffer, waiting while its rate limit holds inserters back. INVALID_ARGUMENT: they do not
+        match its other items, or the batch can never fit the rate limit. FAILED_PRECONDITION: the buffer is closed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplaySample(self, request, context):
+        """Draws a batch, waiting for `min_size` and the rate limit. OUT_OF_RANGE: it would wait, and the buffer is closed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplaySetPriorities(self, request, context):
+        """Changes items' priorities. INVALID_ARGUMENT: one is negative or not finite.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplayStats(self, request, context):
+        """Gives a buffer's size and settings, and who waits. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplayClear(self, request, context):
+        """Drops every item, starts the rate limit afresh, and opens a closed buffer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplayClose(self, request, context):
+        """Makes a buffer refuse inserts, blocked ones too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplayDelete(self, request, context):
+        """Removes a buffer. Its blocked calls get ABORTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stream(self, request_iterator, context):
         """Carries any of the calls above, many at a time, with less delay, and with tensors of any size.
         """
@@ -740,6 +826,41 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.MapDelete,
                     request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteRequest.FromString,
                     response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteResponse.SerializeToString,
+            ),
+            'ReplayAdd': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplayAdd,
+                    request_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayAddRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayAddResponse.SerializeToString,
+            ),
+            'ReplaySample': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplaySample,
+                    request_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySampleRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySampleResponse.SerializeToString,
+            ),
+            'ReplaySetPriorities': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplaySetPriorities,
+                    request_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySetPrioritiesRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplaySetPrioritiesResponse.SerializeToString,
+            ),
+            'ReplayStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplayStats,
+                    request_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayStatsRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayStatsResponse.SerializeToString,
+            ),
+            'ReplayClear': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplayClear,
+                    request_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayClearRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayClearResponse.SerializeToString,
+            ),
+            'ReplayClose': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplayClose,
+                    request_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayCloseRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayCloseResponse.SerializeToString,
+            ),
+            'ReplayDelete': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplayDelete,
+                    request_deserializer=tensorsession_dot_v1_dot_replay__pb2.ReplayDeleteRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_replay__pb2.ReplayDeleteResponse.SerializeToString,
             ),
             'Stream': grpc.stream_stream_rpc_method_handler(
                     servicer.Stream,
@@ -1805,6 +1926,195 @@ class SessionService(object):
             '/tensorsession.v1.SessionService/MapDelete',
             tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteRequest.SerializeToString,
             tensorsession_dot_v1_dot_staging__map__pb2.MapDeleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplayAdd(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ReplayAdd',
+            tensorsession_dot_v1_dot_replay__pb2.ReplayAddRequest.SerializeToString,
+            tensorsession_dot_v1_dot_replay__pb2.ReplayAddResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplaySample(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ReplaySample',
+            tensorsession_dot_v1_dot_replay__pb2.ReplaySampleRequest.SerializeToString,
+            tensorsession_dot_v1_dot_replay__pb2.ReplaySampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplaySetPriorities(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ReplaySetPriorities',
+            tensorsession_dot_v1_dot_replay__pb2.ReplaySetPrioritiesRequest.SerializeToString,
+            tensorsession_dot_v1_dot_replay__pb2.ReplaySetPrioritiesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplayStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ReplayStats',
+            tensorsession_dot_v1_dot_replay__pb2.ReplayStatsRequest.SerializeToString,
+            tensorsession_dot_v1_dot_replay__pb2.ReplayStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplayClear(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ReplayClear',
+            tensorsession_dot_v1_dot_replay__pb2.ReplayClearRequest.SerializeToString,
+            tensorsession_dot_v1_dot_replay__pb2.ReplayClearResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplayClose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ReplayClose',
+            tensorsession_dot_v1_dot_replay__pb2.ReplayCloseRequest.SerializeToString,
+            tensorsession_dot_v1_dot_replay__pb2.ReplayCloseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplayDelete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ReplayDelete',
+            tensorsession_dot_v1_dot_replay__pb2.ReplayDeleteRequest.SerializeToString,
+            tensorsession_dot_v1_dot_replay__pb2.ReplayDeleteResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,8 @@ def as_json(value: Any) -> Any:
     """Unlike protobuf's JSON, it has every field, null for one that is absent, and numbers as numbers."""
     if isinstance(value, m.MapField):
         return {"name": value.name, "dtype": dtype_name(FROM_WIRE[value.dtype]), "shape": as_json(value.shape)}
+    if isinstance(value, m.ReplayRef):
+        return {name: getattr(value, name) for name in value.__struct_fields__ if name != "route"}
     if isinstance(value, m.Message):
         return {name: as_json(getattr(value, name)) for name in value.__struct_fields__}
     return [as_json(each) for each in value] if isinstance(value, list | tuple) else value
@@ -66,8 +68,8 @@ def lines(listing: m.Listing, samples: tuple[Sample, Sample] | None = None, heig
     )
     if listing.missing_shards:
         summary += f", without shard {', '.join(map(str, listing.missing_shards))}, which did not answer"
-    every = _maps(listing, samples), _waits(listing), _sessions(listing), _handles(listing), _tensor_arrays(listing)
-    tables = [table for table in (*every, _resources(listing), _models(listing)) if table.rows]
+    every = _maps(listing, samples), _buffers(listing, samples), _waits(listing), _sessions(listing), _handles(listing)
+    tables = [table for table in (*every, _tensor_arrays(listing), _resources(listing), _models(listing)) if table.rows]
     most = height
     while height and most and most > 1 and sum(min(len(table.rows), most) + 3 for table in tables) >= height:
         most -= 1
@@ -82,10 +84,7 @@ def _maps(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Table:
     rows = []
     for listed in listing.maps:
         stats = listed.stats
-        flow: Sequence[object] = stats.total_put, stats.total_popped
-        if samples is not None:
-            rates = readings.rates(*samples, readings.map_key(listed))
-            flow = ("-", "-") if rates is None else [*map(readings.format_rate, rates)]
+        flow = _flow(samples, readings.map_key(listed)) or (stats.total_put, stats.total_popped)
         items = f"{readings.depth(listed)}/{stats.capacity}" if stats.capacity else readings.depth(listed)
         size, age = format_bytes(stats.held_bytes), format_age(listed.age_seconds)
         rows.append(
@@ -95,7 +94,28 @@ def _maps(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Table:
     return _Table(("MAP", "#ITEMS", *flow_headings, "#SIZE", "#AGE", "STATE", "FIELDS"), rows, listing.map_count)
 
 
-def _fields(stats: m.MapStats) -> str:
+def _buffers(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Table:
+    rows = []
+    for stats in listing.replay_buffers:
+        ref, states = stats.buffer, ", ".join(readings.buffer_states(stats))
+        flow = _flow(samples, readings.buffer_key(stats)) or (stats.total_added, stats.total_sampled)
+        items = f"{stats.size}/{ref.capacity}" if ref.capacity else stats.size
+        name = readings.place_name(ref.container, ref.name)
+        rows.append((name, items, *flow, format_bytes(stats.held_bytes), states, _fields(stats)))
+    flow_headings = ("#ADDED", "#SAMPLED") if samples is None else ("#ADDED/S", "#SAMPLED/S")
+    return _Table(
+        ("REPLAY BUFFER", "#ITEMS", *flow_headings, "#SIZE", "STATE", "FIELDS"), rows, listing.replay_buffer_count
+    )
+
+
+def _flow(samples: tuple[Sample, Sample] | None, key: str) -> Sequence[object]:
+    if samples is None:
+        return ()
+    rates = readings.rates(*samples, key)
+    return ("-", "-") if rates is None else [*map(readings.format_rate, rates)]
+
+
+def _fields(stats: m.MapStats | m.ReplayStats) -> str:
     def described(field: m.MapField) -> str:
         shape = "..." if field.shape is None else ",".join("?" if size is None else str(size) for size in field.shape)
         return f"{readings.printable(field.name)} {dtype_name(FROM_WIRE[field.dtype])}[{shape}]".strip()

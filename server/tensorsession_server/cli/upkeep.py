@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import click
 
 from tensorsession_server.cli.remote import Remote, calls_server, report
@@ -9,26 +11,33 @@ from tensorsession_server.cli.remote import Remote, calls_server, report
 
 @click.command()
 @click.argument("name")
-@click.option("--container", default="", metavar="NAME", help="The map's container.")
+@click.option("--container", default="", metavar="NAME", help="Its container.")
 @calls_server
 def clear(remote: Remote, as_json: bool, name: str, container: str) -> None:
-    """Drop every item of the shared map NAME.
+    """Drop every item of the shared map NAME, or else of the replay buffer NAME.
 
-    Blocked puts go in, blocked pops wait on, and a closed map opens. If there is no such map, it exits with 1.
+    Blocked puts go in, blocked pops wait on, and a closed map opens. If there is neither, it exits with 1.
     """
     from tensorsession._protocol.arguments import text
-    from tensorsession._protocol.messages import MapClear, MapRef
+    from tensorsession._protocol.messages import MapClear, MapRef, ReplayClear, ReplayRef
     from tensorsession._protocol.text import format_bytes, quote
+    from tensorsession.errors import Unimplemented
 
     if not name:
         raise click.UsageError("NAME is empty; `tensorsession ls` shows the maps")
-    reply = remote.without_session()(MapClear(MapRef(text(name, "NAME"), text(container, "container"))))
+    call, place = remote.without_session(), (text(name, "NAME"), text(container, "container"))
+    reply = call(MapClear(MapRef(*place)))
+    if not reply.found:
+        with contextlib.suppress(Unimplemented):  # a server of an earlier release
+            reply = call(ReplayClear(ReplayRef(*place)))
     if reply.found or as_json:
         result = {"found": reply.found, "dropped_items": reply.dropped_items, "dropped_bytes": reply.dropped_bytes}
         plural = "s" * (reply.dropped_items != 1)
         report(as_json, result, f"Dropped {reply.dropped_items:,} item{plural}, {format_bytes(reply.dropped_bytes)}")
     if not reply.found:
-        raise click.ClickException(f"there is no map {quote(name)}; `tensorsession ls` shows the maps")
+        raise click.ClickException(
+            f"there is no map {quote(name)}, nor such a replay buffer; `tensorsession ls` shows them"
+        )
 
 
 @click.command()

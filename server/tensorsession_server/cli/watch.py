@@ -24,7 +24,7 @@ _limit = click.option(
 @_limit
 @calls_server
 def ls(remote: Remote, as_json: bool, limit: int) -> None:
-    """List maps, sessions, handles, TensorArrays, models and blocked calls.
+    """List maps, replay buffers, sessions, handles, TensorArrays, models and blocked calls.
 
     It shows what your tenant holds, the largest first.
     """

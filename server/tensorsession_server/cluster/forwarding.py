@@ -56,6 +56,8 @@ class Forwarder:
         if route in (Route.HERE, Route.GRAPH_OP) or (ref and ref.route) or (call.call_id and call.call_id.withdraw):
             return self._serve_here(call)
         peers = peers_of(call.tenant)
+        if isinstance(request, m.OnReplay):
+            return self._serve_here(call) if request.buffer.route else _to_buffer(peers, call, request)
         home = shard_of_session(call.session_id, peers.count)
         if home is not None and home != peers.index:
             return _to_session(peers, home, call)
@@ -129,6 +131,13 @@ async def _end_take(peers: Peers, taken: _TakenElsewhere, call: Call, request: m
         raise
     await (peers.commit(taken.name, count) if isinstance(request, m.MapCommit) else peers.give_back(taken.name))
     return m.Done()
+
+
+async def _to_buffer(peers: Peers, call: Call, request: m.OnReplay) -> Any:
+    if call.session_id in call.tenant.sessions:
+        call.use_session()
+    with _passing_on(call, request):
+        return _noted(call, await peers.call_replay(request, call.timeout))
 
 
 async def _to_session(peers: Peers, home: int, call: Call) -> Any:

@@ -77,6 +77,9 @@ class Peers:
     async def call_map(self, request: m.OnMap, timeout: float | None, on_partly_done: Callable[[], None]) -> Any:
         return await self._carry(self._router.call(request, timeout), on_partly_done)
 
+    async def call_replay(self, request: m.OnReplay, timeout: float | None) -> Any:
+        return await self._carry(self._router.replay.call(request, timeout))
+
     async def ask_others(self, request: m.Message) -> dict[int, Any]:
         """Each one's response or error. It does not wait for a shard that is down."""
         return await self._carry(_step(self._shards.ask_others(self.index, request)))  # type: ignore[no-any-return]

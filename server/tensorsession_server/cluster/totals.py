@@ -12,7 +12,7 @@ from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_PARTITION
 from tensorsession.v1.tensorflow_master_pb2 import MasterResetRequest
 from tensorsession_server.cluster.peers import Peers, add_up
 from tensorsession_server.dispatch.handlers.sessions import MAX_MAPS_IN_STATS
-from tensorsession_server.monitoring.listing import list_length
+from tensorsession_server.monitoring.listing import MAX_LIMIT, list_length
 
 T = TypeVar("T")
 
@@ -41,6 +41,14 @@ def _join_partitions(entries: list[T], stats_of: Callable[[T], m.MapStats]) -> l
     return joined
 
 
+def _join_buffers(buffers: list[m.ReplayStats]) -> list[m.ReplayStats]:
+    firsts: dict[tuple[str, str], m.ReplayStats] = {}
+    for stats in buffers:
+        if (first := firsts.setdefault((stats.buffer.container, stats.buffer.name), stats)) is not stats:
+            add_up(first, [stats])
+    return list(firsts.values())
+
+
 async def _stats(peers: Peers, request: m.GetStats, response: m.Stats) -> None:
     await _add_others(peers, m.GetStats(this_shard=True), response)
     response.maps = _join_partitions(response.maps, lambda stats: stats)[:MAX_MAPS_IN_STATS]
@@ -56,6 +64,9 @@ async def _listing(peers: Peers, request: m.ListResources, listing: m.Listing) -
     listing.maps = first(maps, lambda listed: listed.stats.held_bytes)
     listing.waits = first(listing.waits, lambda wait: wait.age_seconds)
     listing.sessions, listing.handles = first(listing.sessions), first(listing.handles)
+    buffers = _join_buffers(listing.replay_buffers)
+    listing.replay_buffer_count -= len(listing.replay_buffers) - len(buffers)
+    listing.replay_buffers = first(buffers)
     listing.resources = first(listing.resources)
     listing.tensor_arrays, listing.models = first(listing.tensor_arrays), first(listing.models)
 
@@ -65,7 +76,7 @@ async def _snapshots(peers: Peers, request: m.Snapshot, response: object) -> Non
 
 
 async def _reset(peers: Peers, request: MasterResetRequest, response: object) -> None:
-    """Of a container's state, its maps are the cluster's. Each other shard's variables and queues are its own."""
+    """Of a container's state, maps and replay buffers are the cluster's. A shard's other resources are its own."""
     containers = {container or DEFAULT_CONTAINER for container in request.container or [""]}
     for shard in range(peers.count):
         found = shard != peers.index
@@ -77,6 +88,9 @@ async def _reset(peers: Peers, request: MasterResetRequest, response: object) ->
                     shard, m.MapDelete(m.MapRef(stats.shared_name, stats.container, route=MAP_ROUTE_PARTITION))
                 )
             found = bool(doomed) and len(listed) == MAX_MAPS_IN_STATS
+        listing = await peers.call(shard, m.ListResources(MAX_LIMIT, this_shard=True))
+        for ref in [stats.buffer for stats in listing.replay_buffers if stats.buffer.container in containers]:
+            await peers.call(shard, m.ReplayDelete(m.ReplayRef(ref.name, ref.container, route=MAP_ROUTE_PARTITION)))
 
 
 _WIDENINGS: dict[type, Callable[[Peers, Any, Any], Coroutine[Any, Any, None]]] = {

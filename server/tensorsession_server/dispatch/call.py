@@ -14,6 +14,7 @@ from tensorsession.errors import Error, InvalidArgument
 from tensorsession_server.kernels import work
 from tensorsession_server.memory.values import box, size_of
 from tensorsession_server.resources.handles import HandleResource
+from tensorsession_server.resources.journaled import Journaled
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.waiting import calling_session
@@ -23,6 +24,7 @@ from tensorsession_server.sessions.takes import Peer
 from tensorsession_server.sessions.tenant import Tenant
 
 STRINGS_PER_PART = 32
+DEFAULT_MAX_REPLY_BYTES = 4 * 1024**2  # gRPC's
 
 
 class Call:
@@ -30,8 +32,10 @@ class Call:
 
     # What is the same for most calls is here, and not set for each.
     session: Session | None = None
-    # Those that it has opened, so that its reply can wait for the disk if one is durable.
-    maps: Sequence[StagingMap] = ()
+    # The maps or buffers that it has opened, so that its reply can wait for the disk if one is durable.
+    maps: Sequence[StagingMap | Journaled] = ()
+    # Whether the log keeps its reply, for a retry after a restart, if one of those is durable.
+    stores_reply = True
     # Whether it has had no effect if it is cancelled.
     atomic = True
     # Whether running it again would change nothing, so that its reply need not be kept.

@@ -17,6 +17,7 @@ from tensorsession.errors import Error, SessionRestored
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import cancelled, handle, server_restarted
 from tensorsession_server.dispatch.handlers.maps import popped_response
+from tensorsession_server.resources.replay_buffer.names import find_buffer
 from tensorsession_server.resources.staging_map.names import find_maps
 from tensorsession_server.sessions.durability import Storage, StoredReply
 from tensorsession_server.sessions.session import Session
@@ -58,7 +59,7 @@ class StoredCalls:
         if call.method.syncs:
             await self._commit()
         elif _is_durable(call):
-            if call_id is not None and not call.take_id:  # a restart gives back what was taken
+            if call_id is not None and call.stores_reply and not call.take_id:  # a restart gives back what was taken
                 storage.keep_reply(tenant, call_id, _stored(call, response))
             if failure := await self._commit():
                 (session or tenant).takes.give_back(call.take_id)
@@ -83,6 +84,10 @@ class StoredCalls:
             ref = call.request.map
             maps = find_maps(call.tenant.containers, ref.container, ref.shared_name)
             if ref.durable or (maps and all(self._storage.was_durable(each, call_id.retry_of_epoch) for each in maps)):
+                return None
+        if isinstance(call.request, m.OnReplay):
+            buffer = find_buffer(call.tenant.containers, call.request.buffer)
+            if call.request.buffer.durable or (buffer and self._storage.was_durable(buffer, call_id.retry_of_epoch)):
                 return None
         raise server_restarted()
 

@@ -51,10 +51,10 @@ class SavedModel:
         # A runner of its own, so that the nodes and plans that only set the model up are not kept.
         runner = Runner(model._state, limits)
         try:
-            await _extend(runner, set_up)
+            await runner.extend(set_up)
             for target, paths in manifest.steps:
                 await runner.run(_as_tensors(paths), (), (target,))
-            await _extend(model._runner, serving)
+            await model._runner.extend(serving)
         except BaseException:
             model.close()
             raise
@@ -107,12 +107,3 @@ def _read(folder: Path) -> tuple[Manifest, GraphDef, GraphDef]:
         return manifest, pruned(meta.graph_def, set_up), pruned(meta.graph_def, manifest.tensors())
     except NotFound as error:
         raise malformed(error.message) from None
-
-
-async def _extend(runner: Runner, graph: GraphDef) -> None:
-    """A function at a time, so that other calls have their turn."""
-    for function in graph.library.function:
-        runner.extend(GraphDef(library=FunctionDefLibrary(function=[function])))
-        await asyncio.sleep(0)
-    graph.ClearField("library")
-    runner.extend(graph)

@@ -15,7 +15,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tensorsession._protocol import protobuf
-from tensorsession._protocol.messages import Envelope, OnMap, OnTensorArray
+from tensorsession._protocol.messages import Envelope, OnMap, OnReplay, OnTensorArray
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES, Method
 from tensorsession._protocol.stream import serialized
 from tensorsession._protocol.text import format_bytes
@@ -163,7 +163,7 @@ def check_reply_size(size: int) -> None:
 
 
 def _gives_up_state(method: Method) -> bool:
-    return method.changes_state and (issubclass(method.request, OnMap | OnTensorArray))
+    return method.changes_state and (issubclass(method.request, OnMap | OnReplay | OnTensorArray))
 
 
 def _no_room_for(size: int, refusal: Error) -> Error:

@@ -103,6 +103,10 @@ class Chunk(ABC):
         """What stays in memory when it is evicted."""
         return 0 if self._sizes is None else self._sizes.nbytes
 
+    @property
+    def largest_row(self) -> int:
+        return self._row_bytes + (0 if self._sizes is None else int(self._sizes.max()))
+
     def size_of(self, rows: Rows, count: int) -> int:
         return count * self._row_bytes + (0 if self._sizes is None else int(self._sizes[rows].sum()))
 

@@ -18,6 +18,8 @@ from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
 from tensorsession_server.memory.values import size_of
 from tensorsession_server.resources.registry import Wait
+from tensorsession_server.resources.replay_buffer.buffer import ReplayBuffer
+from tensorsession_server.resources.replay_buffer.names import describe_buffer
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.names import describe_map
 from tensorsession_server.sessions import census
@@ -27,8 +29,8 @@ from tensorsession_server.sessions.tenant import Tenant
 _DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 _MAX_HANDLES_SEEN = 100_000
-# Seven lists of this size fit in gRPC's default limit on a reply.
-_MAX_LIST_BYTES = 560 * 1024
+# Eight lists of this size fit in gRPC's default limit on a reply.
+_MAX_LIST_BYTES = 490 * 1024
 _MAX_FIELDS = 2000
 _TAKERS_NAMED = 3
 _TAG_BYTES = 32  # what protobuf adds to an entry
@@ -48,7 +50,8 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> m.Listin
     sessions = list(tenant.sessions.values())
     places = list(census.places(tenant))
     maps = [(place.resource, place) for place in places if isinstance(place.resource, StagingMap)]
-    others = [place for place in places if not isinstance(place.resource, StagingMap)]
+    buffers = [(place.resource, place) for place in places if isinstance(place.resource, ReplayBuffer)]
+    others = [place for place in places if not isinstance(place.resource, StagingMap | ReplayBuffer)]
     waits = [(place, wait) for place in places for wait in place.resource.waits()]
     takers: defaultdict[object, Counter[str]] = defaultdict(Counter)
     for session in sessions:
@@ -80,6 +83,11 @@ def listing_of(tenant: Tenant, limit: int, *, tensors: bool = False) -> m.Listin
         resource_count=len(others),
         missing_shards=[],
         epoch=tenant.epoch,
+        replay_buffers=_bounded(
+            describe_buffer(buffer, place.container, place.name, _MAX_FIELDS // min(limit, len(buffers)))
+            for buffer, place in heapq.nlargest(limit, buffers, key=lambda pair: pair[0].usage().held_bytes)
+        ),
+        replay_buffer_count=len(buffers),
     )
 
 

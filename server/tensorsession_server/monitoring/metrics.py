@@ -36,6 +36,16 @@ _MAP_METRICS = {
     "puts_total": ("total_put", "Items that have become complete."),
     "pops_total": ("total_popped", "Items that have been popped or committed."),
 }
+_REPLAY_METRICS = {
+    "items": ("size", "Items in the buffer."),
+    "held_bytes": ("held_bytes", "Their size, as they are stored."),
+    "waiting_inserters": ("waiting_inserters", "Blocked inserts."),
+    "waiting_samplers": ("waiting_samplers", "Blocked samples."),
+    "added_total": ("total_added", "Items that have been added."),
+    "sampled_total": ("total_sampled", "Draws that have been made."),
+    "evicted_total": ("total_evicted", "Items that have left for a limit."),
+    "retired_total": ("total_retired", "Items that have left for max_times_sampled."),
+}
 
 
 class _Tally:
@@ -115,6 +125,11 @@ def _of_state(tenant: Tenant) -> Iterator[Metric]:
         family = _family(f"map_{name}", meaning, "tenant", "map_container", "map")
         for labels, value in values.items():
             family.add_metric(labels, value)
+        yield family
+    for name, (field, meaning) in _REPLAY_METRICS.items():
+        family = _family(f"replay_{name}", meaning, "tenant", "buffer_container", "buffer")
+        for stats in listing.replay_buffers:
+            family.add_metric((tenant.name, stats.buffer.container, stats.buffer.name), getattr(stats, field))
         yield family
 
 

@@ -43,7 +43,11 @@ def render(listing: m.Listing, history: Sequence[Sample], *, live: bool) -> str:
             "Memory by map",
             samples,
             lambda sample: {key: reading.held_bytes for key, reading in sample.maps.items()},
-            {map_key(listed): map_name(listed) for listed in listing.maps},
+            {map_key(listed): map_name(listed) for listed in listing.maps}
+            | {
+                readings.buffer_key(each): readings.place_name(each.buffer.container, each.buffer.name)
+                for each in listing.replay_buffers
+            },
         ),
         memory_chart(
             "Memory by session",
@@ -52,8 +56,11 @@ def render(listing: m.Listing, history: Sequence[Sample], *, live: bool) -> str:
             {session.label: session.label for session in listing.sessions},
         ),
     )
+    buffers = _buffers(listing, samples) if listing.replay_buffers else None
     models = _models(listing) if listing.models else None
-    main = tag("main", _figures(listing), _waits(listing), _maps(listing, samples), charts, _sessions(listing), models)
+    main = tag(
+        "main", _figures(listing), _waits(listing), _maps(listing, samples), buffers, charts, _sessions(listing), models
+    )
     return "<!doctype html>" + tag("html", head, tag("body", header, main), lang="en")
 
 
@@ -121,8 +128,7 @@ def _map_row(listed: m.ListedMap, samples: Sequence[Sample]) -> Sequence[object]
     depths = [sample.maps[key].depth if key in sample.maps else 0 for sample in samples]
     # The last sample may be only a moment after the one before, which is too short for a rate.
     flows = [readings.rates(*pair, key) or (0.0, 0.0) for pair in pairwise(samples[:-1])] or [(0.0, 0.0)]
-    recent = (readings.rates(earlier, samples[-1], key) for earlier in samples[-1 - _SAMPLES_IN_RATE : -1])
-    puts, pops = next(filter(None, recent), (0.0, 0.0))
+    puts, pops = _recent_rates(samples, key)
     return (
         tag("bdi", map_name(listed)),
         tag("span", f"{depths[-1]:,}", tag("span.quiet", f" / {stats.capacity:,}") if stats.capacity else None),
@@ -133,6 +139,27 @@ def _map_row(listed: m.ListedMap, samples: Sequence[Sample]) -> Sequence[object]
         format_bytes(stats.held_bytes),
         tag("span", *(tag("span.pill", state) for state in readings.map_states(listed))),
     )
+
+
+def _buffers(listing: m.Listing, samples: Sequence[Sample]) -> Markup:
+    rows = [
+        (
+            _name(ref.container, ref.name),
+            tag("span", f"{stats.size:,}", tag("span.quiet", f" / {ref.capacity:,}") if ref.capacity else None),
+            *map(format_rate, _recent_rates(samples, readings.buffer_key(stats))),
+            format_bytes(stats.held_bytes),
+            tag("span", *(tag("span.pill", state) for state in readings.buffer_states(stats))),
+        )
+        for stats in listing.replay_buffers
+        for ref in [stats.buffer]
+    ]
+    headings = "Name", "#Items", "#Added/s", "#Sampled/s", "#Memory", "State"
+    return _table("Replay buffers", headings, rows, listing.replay_buffer_count, "")
+
+
+def _recent_rates(samples: Sequence[Sample], key: str) -> tuple[float, float]:
+    recent = (readings.rates(earlier, samples[-1], key) for earlier in samples[-1 - _SAMPLES_IN_RATE : -1])
+    return next(filter(None, recent), (0.0, 0.0))
 
 
 def _sessions(listing: m.Listing) -> Markup:

@@ -20,7 +20,7 @@ class MapReading(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Sessions' bytes by label, and maps by `map_key`."""
+    """Sessions' bytes by label, and maps and replay buffers by `map_key` and `buffer_key`."""
 
     time: float
     sessions: dict[str, int]
@@ -33,12 +33,18 @@ def sample_of(listing: m.Listing) -> Sample:
         map_key(each): MapReading(each.stats.held_bytes, depth(each), each.stats.total_put, each.stats.total_popped)
         for each in listing.maps
     }
+    for stats in listing.replay_buffers:
+        maps[buffer_key(stats)] = MapReading(stats.held_bytes, stats.size, stats.total_added, stats.total_sampled)
     return Sample(time.monotonic(), sessions, maps)
 
 
 def map_key(listed: m.ListedMap) -> str:
     stats = listed.stats
     return sys.intern(f"{listed.session} {stats.ordered} {stats.container} {stats.shared_name}")
+
+
+def buffer_key(stats: m.ReplayStats) -> str:
+    return sys.intern(f"replay {stats.buffer.container} {stats.buffer.name}")
 
 
 def depth(listed: m.ListedMap) -> int:
@@ -84,7 +90,21 @@ def map_states(listed: m.ListedMap) -> list[str]:
     return [state for state, holds in states.items() if holds]
 
 
+def buffer_states(stats: m.ReplayStats) -> list[str]:
+    states = {
+        stats.buffer.sampler or "uniform": True,
+        "closed": stats.closed,
+        "inserters wait": stats.waiting_inserters,
+        "samplers wait": stats.waiting_samplers,
+        "durable": stats.buffer.durable,
+        "partitioned": stats.buffer.partitioned,
+    }
+    return [state for state, holds in states.items() if holds]
+
+
 def waiting_for(wait: m.ListedWait) -> str:
+    if wait.kind == "replay buffer":
+        return "its turn to add" if wait.producer else "a sample"
     return "room" if wait.producer else f"item {wait.key}" if wait.key is not None else "an item"
 
 

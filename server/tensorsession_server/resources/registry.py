@@ -53,7 +53,9 @@ class Resource(ABC):
     noun: ClassVar[str]
 
     def __init_subclass__(cls, *, kind: str, noun: str = "") -> None:
-        missing = [name for name in Resource.__abstractmethods__ if hasattr(getattr(cls, name), "__isabstractmethod__")]
+        if not kind:  # a base for others
+            return
+        missing = [name for name in dir(cls) if getattr(getattr(cls, name, None), "__isabstractmethod__", False)]
         if missing or kind in KINDS:
             fault = f"lacks {', '.join(sorted(missing))}" if missing else "is registered already"
             raise TypeError(f"the resource kind {kind!r} {fault}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.messages import CallId
 from tensorsession.errors import Error
+from tensorsession_server.resources.journaled import Journaled
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.sessions.session import Running, Session
@@ -40,7 +41,7 @@ class Storage(Protocol):
 
     def session_ended(self, session: Session) -> None: ...
 
-    def make_durable(self, tenant: Tenant, container: str, name: str, staging: StagingMap) -> None: ...
+    def make_durable(self, tenant: Tenant, container: str, name: str, resource: StagingMap | Journaled) -> None: ...
 
     def keep_reply(self, tenant: Tenant, call_id: CallId, reply: StoredReply) -> None:
         """It commits with the changes that were made in this step of the event loop."""
@@ -50,5 +51,5 @@ class Storage(Protocol):
     async def earlier_reply(self, tenant: Tenant, call_id: CallId) -> StoredReply | None:
         """For a retry from before a restart: None if it changed no durable map. Raises if that cannot be known."""
 
-    def was_durable(self, staging: StagingMap, epoch: int) -> bool:
-        """Whether the map is durable, and had no change in that epoch before it became so."""
+    def was_durable(self, resource: StagingMap | Journaled, epoch: int) -> bool:
+        """Whether it is durable, and had no change in that epoch before it became so."""

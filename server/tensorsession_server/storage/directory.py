@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tensorsession._protocol.messages import CallId
 from tensorsession.errors import Aborted, Error, FailedPrecondition
 from tensorsession_server.resources import fields
+from tensorsession_server.resources.journaled import Journaled
 from tensorsession_server.resources.registry import import_kinds
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.sessions.durability import StoredReply
@@ -25,6 +26,7 @@ from tensorsession_server.storage import disk
 from tensorsession_server.storage.call_records import CallRecords
 from tensorsession_server.storage.capture import session_document
 from tensorsession_server.storage.durable_map import DurableMap
+from tensorsession_server.storage.durable_resource import DurableResource, Stored
 from tensorsession_server.storage.journal import Journal, Outcome
 from tensorsession_server.storage.log import JOURNAL, Log
 from tensorsession_server.storage.maps import MapName
@@ -71,7 +73,9 @@ def load(path: Path, host: Host) -> Loaded:
         SnapshotLoader(
             host,
             alive,
-            lambda name, serial: name in recovered.maps or serial <= deleted.get(name, -1),
+            lambda name, serial: (
+                name in recovered.maps or name in recovered.resources or serial <= deleted.get(name, -1)
+            ),
             recovered.shared,
         ),
     )
@@ -145,6 +149,8 @@ class StateDirectory:
                 durable.take_over()
             for entry in found.changed:
                 durable.on_change(entry)
+        for name, own in recovered.resources.items():
+            self._keep(name, *own)
         for tenant, kept in sorted(recovered.calls, key=lambda call: call[1].record):
             self._calls_of(tenant).add(kept)
         host.use_storage(self)
@@ -197,11 +203,13 @@ class StateDirectory:
             self._journal.pending.remove(self._session_records.pop(session.id))
             self._journal.flush()
 
-    def make_durable(self, tenant: Tenant, container: str, name: str, staging: StagingMap) -> None:
-        was_used = staging.total_put or staging.incomplete or staging.closed
-        map_name = MapName(tenant.name, staging.kind, container, name)
-        identity = next(self._journal.pending.numbers)
-        self._durable(map_name, staging, identity, self._history.start if was_used else 0).take_over()
+    def make_durable(self, tenant: Tenant, container: str, name: str, resource: StagingMap | Journaled) -> None:
+        map_name, identity = MapName(tenant.name, resource.kind, container, name), next(self._journal.pending.numbers)
+        if isinstance(resource, Journaled):
+            self._keep(map_name, resource, identity, self._history.start if resource.was_used else 0, None)
+            return
+        was_used = resource.total_put or resource.incomplete or resource.closed
+        self._durable(map_name, resource, identity, self._history.start if was_used else 0).take_over()
 
     def keep_reply(self, tenant: Tenant, call_id: CallId, reply: StoredReply) -> None:
         self._calls_of(tenant.name).keep(call_id, reply, self._history.start)
@@ -220,8 +228,9 @@ class StateDirectory:
             raise not_kept()
         return reply
 
-    def was_durable(self, staging: StagingMap, epoch: int) -> bool:
-        return isinstance(staging.journal, DurableMap) and staging.journal.since < self._history.start_of(epoch)
+    def was_durable(self, resource: StagingMap | Journaled, epoch: int) -> bool:
+        journal = resource.journal
+        return isinstance(journal, DurableMap | DurableResource) and journal.since < self._history.start_of(epoch)
 
     async def _save(self, *, last: bool = False) -> None:
         await self._snapshots.save(self._session_records, last=last)
@@ -232,6 +241,10 @@ class StateDirectory:
     def _durable(self, name: MapName, staging: StagingMap, identity: int, since: int) -> DurableMap:
         containers = self._host.tenant(name.tenant).containers
         return DurableMap(self._journal, containers, name, staging, identity, since, self._snapshots.note_deletion)
+
+    def _keep(self, name: MapName, resource: Journaled, identity: int, since: int, stored: Stored | None) -> None:
+        containers, on_delete = self._host.tenant(name.tenant).containers, self._snapshots.note_deletion
+        DurableResource(self._journal, containers, name, resource, identity, since, on_delete, stored)
 
     def _calls_of(self, tenant: str) -> CallRecords:
         if tenant not in self._calls:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorsession._protocol.dtypes import Array
 from tensorsession_server.memory.chunks import Chunk, decode_chunk
 from tensorsession_server.resources import fields
+from tensorsession_server.resources.journaled import Journaled
 from tensorsession_server.resources.registry import Document
 from tensorsession_server.resources.staging_map.blocks import GONE, Block
 from tensorsession_server.resources.staging_map.images import BlockImage, MapImage, put_in, read_gaps
@@ -19,6 +20,7 @@ from tensorsession_server.sessions.host import Host
 from tensorsession_server.storage.call_records import Kept
 from tensorsession_server.storage.documents import read_item
 from tensorsession_server.storage.durable_map import Saved, Version
+from tensorsession_server.storage.durable_resource import Stored, recover
 from tensorsession_server.storage.maps import MapName
 from tensorsession_server.storage.segment import Place, Record
 
@@ -66,6 +68,8 @@ class Recovered:
         self.history_record: int | None = None
         self.sessions: dict[str, tuple[int, Document]] = {}
         self.maps: dict[MapName, RecoveredMap] = {}
+        # Each with its identity and its `since`.
+        self.resources: dict[MapName, tuple[Journaled, int, int, Stored]] = {}
         # By record: a durable map that was deleted, and the serial of the latest snapshot then.
         self.deletions: dict[int, tuple[MapName, int]] = {}
         self.calls: list[tuple[str, Kept]] = []
@@ -79,14 +83,21 @@ class Recovered:
         gaps: dict[int, tuple[int, bytes]] = {}
         popped: dict[int, Saved] = {}
         chunks: set[int] = set()
+        others: defaultdict[int, list[tuple[int, Document]]] = defaultdict(list)  # by the identity of their resource
         for number in sorted(places, reverse=True):
             if number in chunks:
                 continue
             about = places[number].about()
+            if about["kind"] == "changes":
+                others[about["resource"]].append((number, {"kind": "changes"}))
+                continue
             if about["kind"] != "item":
                 about = places[number].read().about if about["kind"] != "call" else _checked(places[number], about)
             if about["kind"] == "map":
                 maps.append((number, about))
+            elif about["kind"] in ("resource", "label"):
+                chunks.add(about.get("chunk", 0))
+                others[about["id" if about["kind"] == "resource" else "resource"]].append((number, about))
             elif about["kind"] == "gaps":
                 gaps[about["block"]] = number, about["gaps"]
             elif about["kind"] in ("item", "block"):
@@ -107,6 +118,17 @@ class Recovered:
                         raise host.account.refusal(place.size)
                     self._put_in(alive[owner], number, about, _read(place), gaps.get(number), popped)
         fields.require(all(saved.committed for saved in popped.values()), "a reply whose items are missing")
+        for identity, records in others.items():
+            self._load_resource(identity, records[::-1], places, host)
+
+    def _load_resource(
+        self, identity: int, records: list[tuple[int, Document]], places: dict[int, Place], host: Host
+    ) -> None:
+        (number, about), rest = records[0], records[1:]
+        resource = (name := MapName.read(about["name"])).create(host)
+        documents = [each for each, other in rest if other["kind"] == "changes"]
+        stored = recover(resource, number, documents, [each for each in rest if each[1]["kind"] == "label"], places)
+        self.resources[name] = resource, identity, fields.length(about["since"]), stored
 
     def note(self, number: int, about: Document, popped: dict[int, Saved]) -> None:
         kind = about["kind"]

@@ -1,5 +1,14 @@
 """The handlers, by resource. Importing this registers them."""
 
-from tensorsession_server.dispatch.handlers import maps, models, runs, sessions, shard_calls, tensor_arrays, tensors
+from tensorsession_server.dispatch.handlers import (
+    maps,
+    models,
+    replay,
+    runs,
+    sessions,
+    shard_calls,
+    tensor_arrays,
+    tensors,
+)
 
-__all__ = ["maps", "models", "runs", "sessions", "shard_calls", "tensor_arrays", "tensors"]
+__all__ = ["maps", "models", "replay", "runs", "sessions", "shard_calls", "tensor_arrays", "tensors"]

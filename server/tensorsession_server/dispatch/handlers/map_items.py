@@ -36,7 +36,7 @@ _LEAST_CHUNK_ROWS = 8
 _MANY_KEYS, _MANY_BYTES = 100_000, 32 * 1024**2
 
 
-def _inputs(call: Call, layout: Layout, tensors: Sequence[Any], batch_axes: int = 0) -> Sequence[Array]:
+def inputs_of(call: Call, layout: Layout, tensors: Sequence[Any], batch_axes: int = 0) -> Sequence[Array]:
     if len(tensors) != len(layout.names):
         raise InvalidArgument("each field of an item needs one tensor")
     most = call.tenant.limits.max_rank + batch_axes
@@ -49,7 +49,7 @@ def _inputs(call: Call, layout: Layout, tensors: Sequence[Any], batch_axes: int 
 def item_from(call: Call, given: m.MapItem) -> Item:
     layout = LAYOUTS[given.layout]
     if given.fields is not None:
-        tensors = _inputs(call, layout, given.fields.tensors)
+        tensors = inputs_of(call, layout, given.fields.tensors)
         # A handle's tensor is shared, and not copied.
         if any(type(each) is m.Reference for each in given.fields.tensors):
             return Item.of(given.key, layout, dict(enumerate(tensors)))
@@ -58,7 +58,7 @@ def item_from(call: Call, given: m.MapItem) -> Item:
     if len(row) != row_type.nbytes or row_type.count != len(layout.names):
         raise InvalidArgument("the item's bytes are not those of its fields")
     if row_type.rank > call.tenant.limits.max_rank:
-        _inputs(call, layout, row_type.tensors(row))
+        inputs_of(call, layout, row_type.tensors(row))
     for place in row_type.bools:
         if row[place].strip(b"\0\1"):
             raise InvalidArgument("each byte of a bool tensor must be 0 or 1", "MALFORMED_TENSOR")
@@ -116,7 +116,7 @@ def _own(call: Call) -> Callable[[Array], bool]:
 
 def entries_from(call: Call, given: m.MapItemStack, *, singly: bool) -> list[Item] | list[Block]:
     tensors = given.fields.tensors
-    columns = _inputs(call, LAYOUTS[given.layout], tensors, batch_axes=1)
+    columns = inputs_of(call, LAYOUTS[given.layout], tensors, batch_axes=1)
     stack = Stack.of(m.MapItemStack(given.keys, given.layout, m.Fields(columns), given.lengths))
     count, account = len(columns[0]), call.tenant.account
     check_batch(call, count)

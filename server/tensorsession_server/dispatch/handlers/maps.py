@@ -18,7 +18,7 @@ from tensorsession._protocol.text import format_bytes
 from tensorsession.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_WHOLE
 from tensorsession_server import jobs
-from tensorsession_server.dispatch.call import Call
+from tensorsession_server.dispatch.call import DEFAULT_MAX_REPLY_BYTES, Call
 from tensorsession_server.dispatch.dispatcher import handles
 from tensorsession_server.dispatch.handlers.map_items import (
     batch_for,
@@ -47,7 +47,6 @@ from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
 from tensorsession_server.sessions.session import Session
 from tensorsession_server.sessions.takes import Peer, Takes
 
-_DEFAULT_MAX_REPLY_BYTES = 4 * 1024**2
 _SORTED_ON_LOOP = 100_000
 
 
@@ -151,7 +150,7 @@ def reply_limit(call: Call, request: m.MapPop | m.MapPopMany) -> int:
     """0 if there is none, as on a stream, unless a shard is passing a unary call on by it."""
     if call.peer is not None and not (request.map.forwarded and request.max_reply_bytes):
         return 0
-    return min(request.max_reply_bytes or _DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES)
+    return min(request.max_reply_bytes or DEFAULT_MAX_REPLY_BYTES, MAX_MESSAGE_BYTES)
 
 
 def _items(call: Call, parts: Sequence[Part], request: object) -> m.Items:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorsession._protocol.tensors import varint
+from tensorsession._protocol.strings import varint
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arithmetic import narrow
 from tensorsession_server.kernels.arrays import FLOAT32, expect_loop

@@ -16,7 +16,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tensorsession._protocol.dtypes import FROM_WIRE, STRING, TO_WIRE, Array, DType, dtype_name
-from tensorsession._protocol.tensors import decode_shape, encode_shape, read_varint, varint
+from tensorsession._protocol.strings import read_varint, varint
+from tensorsession._protocol.tensors import decode_shape, encode_shape
 from tensorsession._protocol.text import quote
 from tensorsession.errors import DataLoss, InvalidArgument, NotFound, Unimplemented
 from tensorsession.v1.checkpoint_pb2 import CheckpointEntry, CheckpointHeader

@@ -8,7 +8,7 @@ import struct
 import time
 from collections.abc import Callable
 
-from tensorsession._protocol.tensors import join_strings, varint
+from tensorsession._protocol.strings import join_strings, varint
 from tensorsession_server.kernels.arrays import scalar_int
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.io import summaries

@@ -6,7 +6,7 @@ import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 
-from tensorsession._protocol.tensors import read_varint, varint
+from tensorsession._protocol.strings import read_varint, varint
 from tensorsession_server.kernels.io.checksums import checksum
 from tensorsession_server.kernels.io.files import Meter
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorsession._protocol.dtypes import STRING, Array
-from tensorsession._protocol.tensors import join_strings, split_strings
+from tensorsession._protocol.strings import join_strings, split_strings
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import full, zeros
 from tensorsession_server.kernels.strings.hashing import hashes_of, murmur
