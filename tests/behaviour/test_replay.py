@@ -26,7 +26,12 @@ def test_any_nest_comes_back_as_columns(session):
     sample = replay.sample(2)
     assert sample.keys.tolist() == [first, second] and len(sample) == 2
     data = sample.data
-    assert (data["text"], data["done"], data["none"], data["step"].action) == (["é", "longer"], [True, False], None, [3, 3])
+    assert (data["text"], data["done"], data["none"], data["step"].action) == (
+        ["é", "longer"],
+        [True, False],
+        None,
+        [3, 3],
+    )
     np.testing.assert_array_equal(data["step"].obs, np.stack([item["step"].obs] * 2), strict=True)
     assert data[7].shape == (2, 0, 2)
     data["step"].obs[:] = sample.keys[:] = sample.weights[:] = 0
@@ -119,7 +124,11 @@ def test_what_must_deadlock_is_refused(session, park):
             session.replay_buffer("r", **settings)
     replay = session.replay_buffer("r", capacity=50, samples_per_insert=1, tolerance=5, max_times_sampled=9)
     replay.add_batch(numbered(0, 1))
-    for never in (lambda: replay.sample(11), lambda: replay.add_batch(numbered(0, 11)), lambda: replay.sample(1, window=51)):
+    for never in (
+        lambda: replay.sample(11),
+        lambda: replay.add_batch(numbered(0, 11)),
+        lambda: replay.sample(1, window=51),
+    ):
         with pytest.raises(errors.InvalidArgument, match="for ever"):
             never()
     sampling = park(replay.sample, 8)
@@ -164,7 +173,9 @@ def test_windows_keep_to_one_episode_of_one_writer(session, compression):
             if step == 6:
                 one.end_episode()
     clips = replay.sample(200, window=5)
-    assert clips.data["frame"].shape == (200, 5, 2000) and (clips.data["frame"][..., -1] == clips.data["at"] % 100).all()
+    assert (
+        clips.data["frame"].shape == (200, 5, 2000) and (clips.data["frame"][..., -1] == clips.data["at"] % 100).all()
+    )
     assert (np.diff(clips.data["at"]) == 1).all()
     assert set(clips.data["at"][:, 0].tolist()) == {0, 1, 2, 7, *range(100, 108)}
     np.testing.assert_allclose(clips.probabilities, 1 / 12)

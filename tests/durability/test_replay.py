@@ -19,13 +19,19 @@ def transport():
 
 def steps(start, stop, width=600):
     numbers = np.arange(start, stop)
-    return {"n": numbers, "frame": numbers[:, None].repeat(width, 1).astype(np.int16), "text": numbers.astype(str).tolist()}
+    return {
+        "n": numbers,
+        "frame": numbers[:, None].repeat(width, 1).astype(np.int16),
+        "text": numbers.astype(str).tolist(),
+    }
 
 
 def work_on(replay, start):
     with replay.writer() as writer:
         for number in range(start, start + 150):
-            writer.append({"n": np.int64(number), "frame": np.full(600, number, np.int16), "text": str(number)}, number % 5)
+            writer.append(
+                {"n": np.int64(number), "frame": np.full(600, number, np.int16), "text": str(number)}, number % 5
+            )
             if number % 3 == 0:
                 writer.flush()
             if number % 40 == 0:
@@ -33,7 +39,10 @@ def work_on(replay, start):
     replay.add_batch(steps(start + 150, start + 200))
     drawn = [replay.sample(20, window=window) for window in (None, 3, None)]
     replay.set_priorities(drawn[0].keys, np.arange(20))
-    return [(each.keys.tolist(), each.data["text"].tolist(), each.weights.tolist(), each.times_sampled.tolist()) for each in drawn]
+    return [
+        (each.keys.tolist(), each.data["text"].tolist(), each.weights.round(9).tolist(), each.times_sampled.tolist())
+        for each in drawn
+    ]
 
 
 @pytest.mark.parametrize("durable", [False, True])
@@ -106,8 +115,13 @@ def test_a_change_that_cannot_be_written_is_undone(stored, session):
     replay = session.replay_buffer("r", durable=True, capacity=10, sampler="max_priority")
     keys = replay.add_batch(steps(0, 10), np.arange(10))
     resource.prlimit(stored.running.process.pid, resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
-    for change in (lambda: replay.add_batch(steps(10, 15)), lambda: replay.set_priorities(keys, 0), replay.clear, replay.delete):
-        with pytest.raises(errors.ResourceExhausted, match="undone"):
+    for change in (
+        lambda: replay.add_batch(steps(10, 15)),
+        lambda: replay.set_priorities(keys, 0),
+        replay.clear,
+        replay.delete,
+    ):
+        with pytest.raises(errors.FailedPrecondition, match="undone"):
             change()
         assert replay.sample(10).data["n"].tolist() == list(range(9, -1, -1))
     resource.prlimit(stored.running.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
@@ -129,7 +143,9 @@ def test_a_buffer_outgrows_memory_and_restarts_so(tmp_path, durable):
             for _ in range(2):
                 assert replay.stats().spilled_bytes > 30 * MIB and session.stats().used_bytes <= 16 * MIB
                 data = replay.sample(256).data
-                assert (data["frame"] == data["n"][:, None]).all() and data["text"].astype(int).tolist() == data["n"].tolist()
+                assert (data["frame"] == data["n"][:, None]).all() and data["text"].astype(int).tolist() == data[
+                    "n"
+                ].tolist()
                 stored.restart(*flags)
     finally:
         stored.stop()

@@ -21,7 +21,11 @@ names = map(str, itertools.count())
 
 
 @settings(max_examples=40, suppress_health_check=list(HealthCheck))
-@given(st.lists(ACTIONS, min_size=8, max_size=25), st.sampled_from(["oldest", "random", "min_priority"]), st.integers(8, 150))
+@given(
+    st.lists(ACTIONS, min_size=8, max_size=25),
+    st.sampled_from(["oldest", "random", "min_priority"]),
+    st.integers(8, 150),
+)
 def test_the_windows_are_exactly_the_unbroken_runs(session, actions, evict, capacity):
     replay = session.replay_buffer(next(names), capacity=capacity, evict=evict, sampler="fifo", seed=0)
     writers, episodes = [replay.writer() for _ in range(3)], [[], [], []]
@@ -47,7 +51,9 @@ def test_the_windows_are_exactly_the_unbroken_runs(session, actions, evict, capa
             assert size == min(capacity, sum(map(len, ended + episodes)))
             kept = set(replay.sample(size).data.tolist()) if size else set()
             assert len(kept) == size
-            runs = [tuple(episode[start : start + count]) for episode in ended + episodes for start in range(len(episode))]
+            runs = [
+                tuple(episode[start : start + count]) for episode in ended + episodes for start in range(len(episode))
+            ]
             wanted = {run for run in runs if len(run) == count and kept.issuperset(run)}
             if wanted:
                 assert set(map(tuple, replay.sample(2 * capacity, window=count).data.tolist())) == wanted

@@ -44,7 +44,7 @@ def call(
 
     async def load_and_call() -> dict[str, Array]:
         model = await SavedModel.load(folder, Account("this process", default_max_memory(), "its memory"), Limits(), 0)
-        signature = model.signature(signature_name)
+        signature = await model.signature(signature_name)
         names = fetches or list(signature.outputs)
         cast = {
             name: cast_within_kind(feeds[name], spec.dtype) for name, spec in signature.inputs.items() if name in feeds

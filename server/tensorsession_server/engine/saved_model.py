@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import STRING, Array
 from tensorsession.errors import NotFound
-from tensorsession.v1.graph_pb2 import FunctionDefLibrary, GraphDef
+from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession_server.engine.pruning import pruned
 from tensorsession_server.engine.runner import Runner
 from tensorsession_server.kernels import work
@@ -68,11 +67,11 @@ class SavedModel:
     def nbytes(self) -> int:
         return self._account.used
 
-    def signature(self, name: str) -> Signature:
+    async def signature(self, name: str) -> Signature:
         if name not in self._endpoints:
             endpoint = self._manifest.endpoint(name)
             fetches = (endpoint.fetches[output] for output in endpoint.signature.outputs)
-            self._runner.check({**self._assets, **dict.fromkeys(sorted(endpoint.feeds.values()))}, fetches, ())
+            await self._runner.check({**self._assets, **dict.fromkeys(sorted(endpoint.feeds.values()))}, fetches, ())
             self._endpoints[name] = endpoint
         return self._endpoints[name].signature
 

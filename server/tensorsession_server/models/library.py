@@ -93,7 +93,7 @@ class Model:
         self.acquire()
         try:
             loaded = await self.ready()
-            loaded.signature(signature).check(feeds, outputs)
+            (await loaded.signature(signature)).check(feeds, outputs)
             # A cancelled caller leaves at once, while the call may go on using the model.
             call = jobs.start(self._counted(loaded.call(signature, feeds, outputs)))
         finally:

@@ -16,7 +16,7 @@ class LoadedModel(Protocol):
     def nbytes(self) -> int:
         """What it keeps between calls."""
 
-    def signature(self, name: str) -> Signature:
+    async def signature(self, name: str) -> Signature:
         """Raises if the model has no such signature, or if the server cannot run it."""
 
     async def call(self, signature: str, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:

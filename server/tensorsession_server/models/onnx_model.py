@@ -41,7 +41,7 @@ class OnnxModel:
         require_extra()
         return OnnxModel(*await loading.load(source, settings, account, working_bytes), account, working_bytes)
 
-    def signature(self, name: str) -> Signature:
+    async def signature(self, name: str) -> Signature:
         if name != DEFAULT_SIGNATURE:
             raise unknown_signature(name, [DEFAULT_SIGNATURE])
         return self._signature

@@ -24,7 +24,7 @@ async def load_model(call: Call, request: m.LoadModel) -> m.LoadedModel:
             raise InvalidArgument("LoadModel needs content, the model's bytes, or name, a file in --model-dir")
         try:
             name = request.signature or DEFAULT_SIGNATURE
-            signature = (await model.ready()).signature(name)
+            signature = await (await model.ready()).signature(name)
             response = m.LoadedModel(new_model_handle(), _described(signature.inputs), _described(signature.outputs))
             session.state.models.add(response.model, model, name)
         finally:
