@@ -22,6 +22,7 @@ def every_use_of(path):
         tf.matching_files(path),
         tf.raw_ops.SaveV2(prefix=os.path.dirname(path) + "/new", tensors=[1.0], **names),
         tf.raw_ops.RestoreV2(prefix=os.path.dirname(path) + "/new", dtypes=[tf.float32], **names),
+        tf.data.make_one_shot_iterator(tf.data.TextLineDataset(path)).get_next(),
         table.initializer,
     ]
 

@@ -72,3 +72,18 @@ def test_a_warm_start_follows_the_words_to_their_new_rows(same, local, folder):
     assert same(remapped([3, -1], [1, -1, 0], [-1.0, -2, -3, -4])) == [[7, -1, 6], [-2, -3, -4]]
     for wrong in [([0, 0], [], []), ([-1], [], [1.0]), ([0], [], [1.0])]:
         assert issubclass(same(remapped(*wrong)), tf.errors.OpError)
+
+
+def test_feature_columns_and_a_table_of_the_older_form_read_a_vocabulary(same, folder):
+    (folder / "words").write_text("a\nb\nc\n")
+    column = tf.feature_column.categorical_column_with_vocabulary_file("word", str(folder / "words"), num_oov_buckets=2)
+    counts = tf.feature_column.input_layer({"word": [["c", "x", "c"]]}, [tf.feature_column.indicator_column(column)])
+    table = tf.raw_ops.HashTable(key_dtype=tf.string, value_dtype=tf.int64)
+    fill = tf.raw_ops.InitializeTableFromTextFile(
+        table_handle=table, filename=str(folder / "words"), key_index=-2, value_index=-1
+    )
+    found = tf.raw_ops.LookupTableFind(table_handle=table, keys=["b", "x"], default_value=tf.constant(-1, tf.int64))
+
+    same([tf.tables_initializer(), fill])
+
+    assert same(counts)[0][:3] == [0, 0, 2] and same(found) == [1, -1]

@@ -7,24 +7,21 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from tensorsession._protocol.dtypes import STRING, Array, dtype_name
+from tensorsession._protocol.dtypes import STRING, Array
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels import work
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.io.files import Files
+from tensorsession_server.kernels.strings.texts import require_strings
 from tensorsession_server.memory.values import size_of
 
 T = TypeVar("T")
 
 
-def require_strings(tensor: Array, name: str) -> Array:
-    if tensor.dtype != STRING:
-        raise InvalidArgument(f"{name} must hold strings, not {dtype_name(tensor.dtype)}", "WRONG_DTYPE")
-    return tensor
-
-
 def one_string(tensor: Array, name: str) -> bytes:
-    if require_strings(tensor, name).size != 1:
+    """For the operands that TensorFlow takes as a scalar or as any tensor of one element."""
+    require_strings(tensor, name)
+    if tensor.size != 1:
         raise InvalidArgument(f"{name} must be one string, but has shape {tensor.shape}")
     text: bytes = tensor.item()
     return text

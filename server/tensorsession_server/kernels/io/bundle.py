@@ -23,9 +23,10 @@ from tensorsession.errors import DataLoss, InvalidArgument, NotFound, Unimplemen
 from tensorsession.v1.checkpoint_pb2 import CheckpointEntry, CheckpointHeader
 from tensorsession.v1.graph_pb2 import VersionDef
 from tensorsession_server.kernels.io import checksums, sorted_table
-from tensorsession_server.kernels.io.files import Files, Meter, file_errors, shown
+from tensorsession_server.kernels.io.files import Files, file_errors, shown
 from tensorsession_server.kernels.io.tensor_slices import TensorSlice
 from tensorsession_server.kernels.registry import PLAIN
+from tensorsession_server.kernels.strings.texts import Meter
 
 M = TypeVar("M", CheckpointEntry, CheckpointHeader)
 

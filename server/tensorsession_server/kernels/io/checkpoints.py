@@ -10,15 +10,17 @@ from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import require_rank, require_shape
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.io import bundle
-from tensorsession_server.kernels.io.access import one_string, read_tensors, require_strings, with_files
+from tensorsession_server.kernels.io.access import one_string, read_tensors, with_files
 from tensorsession_server.kernels.io.files import Files, shown
 from tensorsession_server.kernels.io.tensor_slices import TensorSlice
 from tensorsession_server.kernels.registry import PLAIN, AnyArray, DType, kernel
+from tensorsession_server.kernels.strings.texts import require_strings
 
 
 def _named_slices(names: AnyArray, slices: AnyArray, count: int) -> list[tuple[bytes, TensorSlice | None]]:
-    require_shape(require_strings(names, "tensor_names"), (count,), "tensor_names")
-    require_shape(require_strings(slices, "shape_and_slices"), (count,), "shape_and_slices")
+    for strings, role in ((names, "tensor_names"), (slices, "shape_and_slices")):
+        require_strings(strings, role)
+        require_shape(strings, (count,), role)
     return [(name, TensorSlice.parse(spec) if spec else None) for name, spec in zip(names, slices, strict=True)]
 
 
@@ -64,7 +66,8 @@ async def merge_checkpoints(
     delete_old_dirs: bool = True,
     allow_missing_files: bool = False,
 ) -> None:
-    require_rank(require_strings(checkpoint_prefixes, "checkpoint_prefixes"), 1, "checkpoint_prefixes")
+    require_strings(checkpoint_prefixes, "checkpoint_prefixes")
+    require_rank(checkpoint_prefixes, 1, "checkpoint_prefixes")
     destination = one_string(destination_prefix, "destination_prefix")
 
     def merge(files: Files) -> None:

@@ -8,13 +8,14 @@ import struct
 import time
 from collections.abc import Callable
 
-from tensorsession._protocol.strings import join_strings, varint
+from tensorsession._protocol.strings import varint
 from tensorsession_server.kernels.arrays import scalar_int
 from tensorsession_server.kernels.context import Context
+from tensorsession_server.kernels.data.records import framed
 from tensorsession_server.kernels.io import summaries
 from tensorsession_server.kernels.io.access import one_string, with_files
-from tensorsession_server.kernels.io.checksums import checksum
 from tensorsession_server.kernels.io.files import Files
+from tensorsession_server.kernels.io.summaries import _field
 from tensorsession_server.kernels.registry import PLAIN, REAL, AnyArray, Array, Index, kernel
 from tensorsession_server.kernels.stateful.resources import (
     delete,
@@ -31,19 +32,13 @@ from tensorsession_server.resources.summary_writer import SummaryWriter
 # The fields of TensorFlow's Event, and the keys of its time and its step.
 _FILE_VERSION, _GRAPH, _SUMMARY = 3, 4, 5
 _TIME_KEY, _STEP_KEY = b"\x09", b"\x10"
-_DELIMITED = 2
 _FILE_START = b"events.out.tfevents."
 
 
 def _event(step: int, field: int, content: bytes) -> bytes:
     reserve_bytes(3 * len(content))
     head = _TIME_KEY + struct.pack("<d", time.time()) + _STEP_KEY + varint(step % 2**64)
-    return head + bytes([field << 3 | _DELIMITED]) + join_strings([content])
-
-
-def _record(event: bytes) -> bytes:
-    size = struct.pack("<Q", len(event))
-    return b"".join([size, checksum(size), event, checksum(event)])
+    return head + _field(field, content)
 
 
 @kernel("SummaryWriter")
@@ -66,7 +61,7 @@ async def create_file_writer(
         unique = f"{time.time():017.6f}.{secrets.token_hex(4)}".encode()
         path = start + unique + (end if end[:1] in b"." else b"." + end)
         with files.create(path) as file:
-            file.write(_record(_event(0, _FILE_VERSION, b"brain.Event:2")))
+            file.write(framed(_event(0, _FILE_VERSION, b"brain.Event:2")))
         return path
 
     path = await with_files(context, start_file)
@@ -88,7 +83,7 @@ def close_writer(context: Context, writer: AnyArray) -> None:
 
 async def _append(context: Context, writer: AnyArray, event: Callable[[], bytes]) -> None:
     path = resolve(context, writer, SummaryWriter).path
-    await with_files(context, lambda files: files.append(path, _record(event())))
+    await with_files(context, lambda files: files.append(path, framed(event())))
 
 
 async def _append_summary(context: Context, writer: AnyArray, step: Index, summary: Callable[[], AnyArray]) -> None:

@@ -23,7 +23,8 @@ from tensorsession.errors import (
     PermissionDenied,
     ResourceExhausted,
 )
-from tensorsession_server.kernels.work import LARGE_BYTES, reserve_bytes
+from tensorsession_server.kernels.strings.texts import Meter
+from tensorsession_server.kernels.work import reserve_bytes
 
 _MAX_PATH = 4096
 _BYTES_PER_MATCH = 100
@@ -48,19 +49,6 @@ def file_errors(verb: str, path: bytes | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise _ERRORS.get(error.errno, FailedPrecondition)(f"cannot {verb} {shown(path)}: {error.strerror}") from None
-
-
-class Meter:
-    """Reserves memory that is taken in many pieces, each of which `reserve` would let pass."""
-
-    def __init__(self) -> None:
-        self._unreserved = 0
-
-    def add(self, size: int) -> None:
-        self._unreserved += size
-        if self._unreserved >= LARGE_BYTES:
-            reserve_bytes(self._unreserved)
-            self._unreserved = 0
 
 
 @dataclass(frozen=True)

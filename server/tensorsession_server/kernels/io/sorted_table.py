@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tensorsession._protocol.strings import read_varint, varint
 from tensorsession_server.kernels.io.checksums import checksum
-from tensorsession_server.kernels.io.files import Meter
+from tensorsession_server.kernels.strings.texts import Meter
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48

@@ -15,10 +15,11 @@ from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64, INT32, INT64, 
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.io import bundle
 from tensorsession_server.kernels.io.access import one_string, read_tensors, with_files
-from tensorsession_server.kernels.io.files import Files, Meter, file_errors, shown
+from tensorsession_server.kernels.io.files import Files, file_errors, shown
 from tensorsession_server.kernels.registry import AnyArray, Array, DType, Index, kernel
-from tensorsession_server.kernels.stateful.resources import resolve
+from tensorsession_server.kernels.stateful.references import both_forms, resolve_either
 from tensorsession_server.kernels.stateful.tables import initialize_table
+from tensorsession_server.kernels.strings.texts import Meter
 from tensorsession_server.kernels.work import reserve
 from tensorsession_server.resources.table import Table
 
@@ -88,7 +89,7 @@ def _number(field: bytes, dtype: DType) -> Any:
     return float(field) if dtype.kind == "f" else int(field)
 
 
-@kernel("InitializeTableFromTextFileV2", blocks=False)
+@kernel(*both_forms("InitializeTableFromTextFile"), blocks=False)
 async def initialize_table_from_file(
     context: Context,
     table_handle: AnyArray,
@@ -100,7 +101,7 @@ async def initialize_table_from_file(
     delimiter: bytes = b"\t",
     offset: int = 0,
 ) -> None:
-    path, table = one_string(filename, "filename"), resolve(context, table_handle, Table)
+    path, table = one_string(filename, "filename"), resolve_either(context, table_handle, Table)
     if len(delimiter) != 1:
         raise InvalidArgument(f"delimiter must be one character, but is {quote(delimiter)}", "BAD_ATTRIBUTE")
     columns = (key_index, table.spec.key_dtype), (value_index, table.spec.value_dtype)
