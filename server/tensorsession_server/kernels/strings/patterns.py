@@ -31,9 +31,10 @@ _PATTERN_MEMORY = 4 * 1024 * 1024
 # A step is one instruction of a pattern on one byte of text, which takes up to about 10 ns.
 _MAX_STEPS = 2**32
 _STEPS_ON_LOOP = 2**20
-# Replacing every match can take time that grows as the square of the text, so an op is given only this long.
+# Replacing every match can take time that grows as the square of the text, so an op must keep up this pace.
 _BASE_SECONDS = 5.0
-_SECONDS_PER_BYTE = 20e-6
+_SECONDS_PER_MATCH = 100e-6
+_SECONDS_PER_BYTE = 1e-6
 
 _GROUP_OR_ESCAPE = re.compile(rb"\\(.?)", re.DOTALL)
 
@@ -68,9 +69,11 @@ class _Allowance:
         passes = sum(length * length // 8 + 256 * length for length in lengths) if every_match else 0
         if weight * (sum(lengths) + passes // 8) + 512 * len(texts) > _STEPS_ON_LOOP:
             reserve_bytes(LARGE_BYTES)
-        self._deadline = time.thread_time() + _BASE_SECONDS + _SECONDS_PER_BYTE * (sum(lengths) + len(texts))
+        self._deadline = time.thread_time() + _BASE_SECONDS
 
-    def check(self) -> None:
+    def advance(self, size: int) -> None:
+        """Counts one more match, which has dealt with that many bytes."""
+        self._deadline += _SECONDS_PER_MATCH + _SECONDS_PER_BYTE * size
         if time.thread_time() > self._deadline:
             raise self._refusal()
 
@@ -86,8 +89,8 @@ def static_full_match(input: Array, *, pattern: bytes) -> AnyArray:
     allowance = _Allowance(regex, texts, every_match=False)
     matches = np.empty(len(texts), bool)
     for position, text in enumerate(texts):
-        allowance.check()
         matches[position] = regex.fullmatch(text) is not None
+        allowance.advance(len(text))
     return matches.reshape(input.shape)
 
 
@@ -114,8 +117,8 @@ def _matches(regex: Any, text: bytes, allowance: _Allowance) -> Iterator[Any]:
     """As RE2 replaces them: an empty match that touches the one before does not count."""
     position, last_end = 0, -1
     while position <= len(text):
-        allowance.check()
         match = regex.search(text, position)
+        allowance.advance((match.end() if match else len(text)) - position)
         if match is None:
             return
         start, end = match.span()
