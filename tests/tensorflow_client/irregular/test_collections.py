@@ -135,6 +135,17 @@ def test_taking_a_gradient_waits_for_enough(remote, threads):
     assert taking.result(timeout=30) == 1.5
 
 
+def test_synchronous_replicas_train(address, fresh_graph):
+    scale, table = tf.Variable([1.0, 2.0]), tf.Variable(tf.ones([4, 2]))
+    optimizer = tf.train.SyncReplicasOptimizer(tf.train.GradientDescentOptimizer(0.1), 1, 1)
+    loss = tf.reduce_sum(scale * tf.gather(table, [1, 3]))
+    train = optimizer.minimize(loss, tf.train.get_or_create_global_step())
+    with tf.train.MonitoredTrainingSession(address, hooks=[optimizer.make_session_run_hook(True, 0)]) as session:
+        session.run(train)
+        np.testing.assert_allclose(session.run(scale), [0.8, 1.8])
+        np.testing.assert_allclose(session.run(table), [[1, 1], [0.9, 0.8]] * 2)
+
+
 def test_a_barrier(both):
     barrier = Barrier([tf.int32, tf.string], [(2,), ()])
     sizes = barrier.ready_size(), barrier.incomplete_size()

@@ -11,7 +11,7 @@ from tensorsession._protocol.dtypes import dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels import work
-from tensorsession_server.kernels.arrays import per_axis, require_min_rank, require_shape, scalar_int
+from tensorsession_server.kernels.arrays import per_axis, require_min_rank, require_rank, require_shape, scalar_int
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.registry import INEXACT, AnyArray, Array, DType, Index, Shape, kernel
 from tensorsession_server.kernels.stateful.references import MakeHandle, reference_to, resolve_either
@@ -60,16 +60,25 @@ def _accumulator(context: Context, handle: AnyArray, dtype: DType, *, sparse: bo
     return accumulator
 
 
+def _require_fit(shape: tuple[int, ...], wanted: Shape, *, sparse: bool) -> None:
+    """A sparse gradient may have any number of rows, and more axes than its accumulator states."""
+    if wanted is not None and not (
+        compatible(wanted[1:], shape[1 : len(wanted)]) if sparse else compatible(wanted, shape)
+    ):
+        raise InvalidArgument(f"the gradient has shape {shape}, but needs {describe(wanted)}")
+
+
 async def _apply(
     context: Context, accumulator: Accumulator, step: AnyArray, gradient: Array, add: Callable[[Element], Element]
 ) -> None:
     async with accumulator.lock:
         if scalar_int(step, "local_step") < accumulator.step:
             return
-        total, varying = accumulator.total, int(accumulator.spec.sparse)
-        for shape in (accumulator.spec.shape, total[0].shape if total else None):
-            if shape is not None and not compatible(shape[varying:], gradient.shape[varying:]):
-                raise InvalidArgument(f"the gradient has shape {gradient.shape}, but needs {describe(shape)}")
+        total = accumulator.total
+        _require_fit(gradient.shape, accumulator.spec.shape, sparse=accumulator.spec.sparse)
+        if total:
+            _require_fit(gradient.shape, total[0].shape, sparse=accumulator.spec.sparse)
+            require_rank(gradient, total[0].ndim, "the gradient")
         size = gradient.nbytes + accumulator.usage().held_bytes
         accumulator.store(await work.compute(context.session.account, size, lambda: add(total)), accumulator.count + 1)
 
@@ -123,8 +132,12 @@ async def apply_sparse_gradient(
     shape = accumulator.spec.shape
     require_min_rank(gradient_values, 1, "gradient_values")
     require_shape(gradient_indices, gradient_values.shape[:1], "gradient_indices")
-    if has_known_shape and not compatible(shape, tuple(per_axis(gradient_shape, "gradient_shape"))):
-        raise InvalidArgument(f"gradient_shape is {gradient_shape.tolist()}, but needs to be {describe(shape)}")
+    if (
+        has_known_shape
+        and shape
+        and not compatible(shape, tuple(per_axis(gradient_shape, "gradient_shape"))[: len(shape)])
+    ):
+        raise InvalidArgument(f"gradient_shape is {gradient_shape.tolist()}, but must start with {describe(shape)}")
     if shape and shape[0] and gradient_indices.max(initial=0) >= shape[0]:
         raise InvalidArgument(f"gradient_indices has {gradient_indices.max()}, but there are only {shape[0]} rows")
 
