@@ -135,15 +135,17 @@ def test_taking_a_gradient_waits_for_enough(remote, threads):
     assert taking.result(timeout=30) == 1.5
 
 
-def test_synchronous_replicas_train(address, fresh_graph):
+def test_synchronous_replicas_train(both):
     scale, table = tf.Variable([1.0, 2.0]), tf.Variable(tf.ones([4, 2]))
     optimizer = tf.train.SyncReplicasOptimizer(tf.train.GradientDescentOptimizer(0.1), 1, 1)
     loss = tf.reduce_sum(scale * tf.gather(table, [1, 3]))
     train = optimizer.minimize(loss, tf.train.get_or_create_global_step())
-    with tf.train.MonitoredTrainingSession(address, hooks=[optimizer.make_session_run_hook(True, 0)]) as session:
-        session.run(train)
-        np.testing.assert_allclose(session.run(scale), [0.8, 1.8])
-        np.testing.assert_allclose(session.run(table), [[1, 1], [0.9, 0.8]] * 2)
+    both.run(tf.global_variables_initializer())
+    both.same(optimizer.ready_for_local_init_op)
+    both.run(optimizer.chief_init_op)
+    for _ in range(2):
+        both.run([train, optimizer.get_chief_queue_runner().enqueue_ops])
+    assert both.same(scale.value(), table.value())[0][0] < 0.8
 
 
 def test_a_barrier(both):
