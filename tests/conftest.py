@@ -20,6 +20,17 @@ hypothesis.settings.register_profile("long", max_examples=3000, deadline=None, s
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the long fault tests, as CI does")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        for item in items:
+            if item.get_closest_marker("long"):
+                item.add_marker(pytest.mark.skip(reason="needs --long"))
+
+
 @pytest.fixture(scope="session")
 def _shared_server():
     running = RunningServer()
