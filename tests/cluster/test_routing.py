@@ -33,6 +33,21 @@ def test_a_map_is_on_one_shard_and_is_found_from_each(shards, transport):
         session.close()
 
 
+def test_a_container_in_braces_is_on_one_shard(shards, session):
+    for number in range(12):
+        session.staging_map(container="{together}", shared_name=f"map{number}").put(1, number)
+    counts = []
+    for running in shards.servers:
+        with Raw(running.target) as raw:
+            counts.append(sum(each.container == "{together}" for each in raw.GetStats(this_shard=True).maps))
+            assert raw.MapStats(map={"container": "{together}", "shared_name": "map7"}).stats.size == 1
+    assert sorted(counts) == [0, 0, 12]
+    with pytest.raises(ts.errors.InvalidArgument, match="leave out the braces"):
+        session.staging_map(container="{together}", shared_name="spread", partitioned=True)
+    with pytest.raises(ts.errors.InvalidArgument, match="leave out the braces"):
+        session.replay_buffer("spread", container="{together}", capacity=5, partitioned=True)
+
+
 def test_the_owner_lets_go_of_a_popped_item_that_it_kept_for_a_retry(session, wait_until):
     staging = session.staging_map(shared_name=name_on(1))
     before = session.stats().kept_reply_bytes

@@ -21,10 +21,16 @@ REPLAY_KEY_BITS = 48
 _64_BITS = 2**64 - 1
 
 
+def is_colocated(container: str) -> bool:
+    """Whether all of the container's maps are on one shard, as those of "{rollouts}" are."""
+    return container.startswith("{") and container.endswith("}")
+
+
 @functools.lru_cache(maxsize=1024)
 def shard_of_map(container: str, name: str, count: int) -> int:
     """The map's owner: it has the whole map, or else the partition by which others learn that there are more."""
-    digest = hashlib.sha256(f"{container or DEFAULT_CONTAINER}\0{name}".encode()).digest()
+    hashed = container if is_colocated(container) else f"{container or DEFAULT_CONTAINER}\0{name}"
+    digest = hashlib.sha256(hashed.encode()).digest()
     return int.from_bytes(digest[:8], "big") % count
 
 

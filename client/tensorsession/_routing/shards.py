@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from tensorsession._protocol import messages as m
+from tensorsession._protocol.placement import shard_of_map
 from tensorsession._transport.call import Call
 from tensorsession._transport.dialer import Dialer
 from tensorsession._transport.drivers import Execution, Op, Together
@@ -37,6 +38,10 @@ class Shards:
             made = Endpoint(self._dialer.to_shard(self._directory, shard), self._reconnect_timeout)
             self._endpoints.setdefault(shard, made).closed |= self._closed
         return self._endpoints[shard]
+
+    def owner_of(self, container: str, name: str) -> int:
+        """The shard that has this map or buffer, unless it is partitioned."""
+        return shard_of_map(container, name, self.count)
 
     def call(self, shard: int, request: m.Message, timeout: float | None = None, session_id: str = "") -> Op[Any]:
         return (yield Call(self.endpoint(shard), request, session_id, timeout))

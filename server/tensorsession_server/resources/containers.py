@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorsession._protocol.placement import DEFAULT_CONTAINER as DEFAULT_CONTAINER
+from tensorsession._protocol.placement import is_colocated
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession_server.limits import Limits
@@ -27,15 +28,25 @@ R = TypeVar("R", bound=Resource)
 
 
 def check_names(container: str, shared_name: str) -> None:
-    """TensorFlow's rules for the `container` and `shared_name` attributes."""
-    if container and not _CONTAINER_NAME.fullmatch(container):
+    """TensorFlow's rules for the `container` and `shared_name` attributes, and a container may be in braces."""
+    if container and not _CONTAINER_NAME.fullmatch(container[1:-1] if is_colocated(container) else container):
         raise InvalidArgument(
-            f"container {quote(container)} may hold only letters, digits, '.', '-' and '/'", "INVALID_NAME"
+            f"container {quote(container)} may hold only letters, digits, '.', '-' and '/', with or without braces "
+            "around them all",
+            "INVALID_NAME",
         )
     if shared_name.startswith("_"):
         raise InvalidArgument(f"shared_name {quote(shared_name)} may not start with '_'", "INVALID_NAME")
     if max(len(container), len(shared_name)) > MAX_NAME_LENGTH:
         raise InvalidArgument(f"a container or shared_name has at most {MAX_NAME_LENGTH} characters", "INVALID_NAME")
+
+
+def check_may_partition(container: str) -> None:
+    if is_colocated(container):
+        raise InvalidArgument(
+            f"the braces keep all of container {quote(container)} on one shard, so nothing in it can be partitioned; "
+            "leave out the braces or `partitioned`"
+        )
 
 
 class Containers:

@@ -31,7 +31,7 @@ from tensorsession_server.dispatch.handlers.map_items import (
     part_from,
     protobuf_bytes,
 )
-from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
+from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_may_partition, check_names
 from tensorsession_server.resources.staging_map.map import KEYS_PER_TURN, StagingMap
 from tensorsession_server.resources.staging_map.names import (
     describe_map,
@@ -81,6 +81,8 @@ def _open_anew(call: Call, containers: Containers, ref: m.MapRef) -> StagingMap:
         ref.container,
         (ref.capacity, ref.memory_limit, ref.ordered, ref.durable, ref.spill),
     )
+    if ref.partitioned:
+        check_may_partition(container)
     if ref.durable:
         if not name or containers is not call.tenant.containers:
             raise InvalidArgument("a map that ends with its session cannot be durable; give it a shared_name")

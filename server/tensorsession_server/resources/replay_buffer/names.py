@@ -8,7 +8,7 @@ from tensorsession._protocol.placement import REPLAY_KEY_BITS, shard_of_map
 from tensorsession._protocol.stacks import MAX_LISTED_FIELDS
 from tensorsession.errors import FailedPrecondition, InvalidArgument
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_PARTITION, MAP_ROUTE_WHOLE
-from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_names
+from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers, check_may_partition, check_names
 from tensorsession_server.resources.replay_buffer.buffer import ReplayBuffer
 from tensorsession_server.resources.replay_buffer.settings import in_force, stated_in
 
@@ -26,6 +26,8 @@ def open_buffer(containers: Containers, ref: m.ReplayRef) -> tuple[ReplayBuffer,
     """Also whether that made it, or fixed any of its settings."""
     buffer, stated, shard = find_buffer(containers, ref), stated_in(ref), containers.shard
     is_new, spiller = buffer is None, containers.account.root.spiller
+    if ref.partitioned:
+        check_may_partition(ref.container)
     if ref.spill and not (ref.durable or (buffer and buffer.stated.get("durable")) or (spiller and spiller.files)):
         raise FailedPrecondition(
             "spill=True needs a server that was started with --spill-dir, or a buffer that is durable", "NO_SPILL_DIR"
