@@ -185,7 +185,11 @@ def measure(options, folder):
         return failed
 
 
-FILES = lambda folder: ["--files-dir", folder] if b"--files-dir" in subprocess.check_output([sys.executable, *OUR_SERVER[:3], "--help"]) else []  # noqa
+FILES = lambda folder: (
+    ["--files-dir", folder]
+    if b"--files-dir" in subprocess.check_output([sys.executable, *OUR_SERVER[:3], "--help"])
+    else []
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -72,7 +72,9 @@ def gan():
         tf.train.AdamOptimizer(2e-4).minimize(loss, var_list=tf.trainable_variables(scope))
         for scope, loss in losses.items()
     ]
-    return Step(losses["judge"], updates, lambda random: {real: floats(random, 128, 784), noise: floats(random, 128, 100)})
+    return Step(
+        losses["judge"], updates, lambda random: {real: floats(random, 128, 784), noise: floats(random, 128, 100)}
+    )
 
 
 @program()

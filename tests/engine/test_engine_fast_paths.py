@@ -9,6 +9,7 @@ import tensorsession as ts
 from support.control_flow import calling, const, counted_frame, function, library_graph, placeholder
 from support.graphs import graph, node
 from tensorsession_server.engine.execution import WARM_RUNS
+from tensorsession_server.engine.fast.blocks import WATCHED_RUNS
 from tensorsession_server.kernels.registry import kernels
 
 UFUNC_KERNELS = [kernel for _, kernel in sorted(kernels().items()) if kernel.ufuncs]
@@ -25,7 +26,7 @@ def outcome(session, fetches, feeds, trace):
 def agreed(session, fetches, feeds):
     """The outputs, or the reason for the error."""
     expected = outcome(session, fetches, feeds, trace=True)
-    for _ in range(WARM_RUNS + 2):
+    for _ in range(WARM_RUNS + WATCHED_RUNS + 2):
         got = outcome(session, fetches, feeds, trace=False)
         if isinstance(expected, str):
             assert got == expected

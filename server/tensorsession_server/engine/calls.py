@@ -10,12 +10,11 @@ from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.execution import execute
 from tensorsession_server.engine.nodes import Kind
-from tensorsession_server.engine.operations import DEAD, Operation, Value, dtype_of
+from tensorsession_server.engine.operations import DEAD, Operation, Value, dtype_of, truth
 from tensorsession_server.engine.program import Function
 from tensorsession_server.engine.run import Run
-from tensorsession_server.kernels.array.basic import is_true
 from tensorsession_server.kernels.context import SessionState
-from tensorsession_server.kernels.registry import INDEX, PLAIN
+from tensorsession_server.kernels.registry import INDEX
 from tensorsession_server.memory.values import Ref
 
 
@@ -58,6 +57,7 @@ class Invocation(Operation):
         super().__init__(name, op, kind, output_count)
         self.functions = functions
         self.stateful = any(function.program.stateful for function in functions)
+        self.writes = any(function.program.writes for function in functions)
         self.blocks = any(function.program.blocks for function in functions)
         self.depth = 1 + max(function.program.depth for function in functions)
         self.loops = kind is Kind.WHILE or any(function.program.loops for function in functions)
@@ -72,12 +72,6 @@ class Call(Invocation):
         if perf_counter() > run.turn_ends:
             await run.pause()
         return await _call(self.functions[0], run, inputs)
-
-
-def _truth(predicate: Value) -> bool:
-    if predicate.dtype not in PLAIN:
-        raise InvalidArgument(f"a {dtype_name(predicate.dtype)} tensor cannot be a condition", "WRONG_DTYPE")
-    return is_true(predicate)
 
 
 class Branch(Invocation):
@@ -101,7 +95,7 @@ class Branch(Invocation):
 
     def _choose(self, selector: Value) -> int:
         if self.is_if:
-            return 0 if _truth(selector) else 1
+            return 0 if truth(selector) else 1
         if selector.ndim or selector.dtype not in INDEX:
             raise InvalidArgument(
                 f"branch_index must be an integer scalar, but is {dtype_name(selector.dtype)} of shape {selector.shape}"
@@ -117,7 +111,7 @@ class While(Invocation):
 
     async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
         condition, body = self.functions
-        while _truth((await _call(condition, run, inputs.copy()))[0]):
+        while truth((await _call(condition, run, inputs.copy()))[0]):
             inputs = await _call(body, run, inputs)
             if perf_counter() > run.turn_ends:
                 await run.pause()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable
+from heapq import heappop, heappush
 from time import perf_counter
 from typing import Any
 
@@ -25,12 +27,13 @@ _MAX_PARALLEL_ITERATIONS = 1024
 class _Loop:
     """One execution of a frame."""
 
-    __slots__ = ("constants", "exited", "frame", "held_back", "iterations", "missing_enters", "outer")
+    __slots__ = ("constants", "exited", "frame", "held_back", "iterations", "missing_enters", "outer", "started")
 
     def __init__(self, frame: Frame, outer: _Iteration) -> None:
         self.frame = frame
         self.outer = outer
         self.missing_enters = len(frame.enters)
+        self.started = 0
         self.iterations = deque([_Iteration(self)])  # those that have not ended, oldest first
         self.constants: list[tuple[Step, Value]] = []
         self.held_back: list[tuple[Step, Value]] = []  # for an iteration that has no room to start yet
@@ -38,10 +41,15 @@ class _Loop:
 
 
 class _Iteration:
-    __slots__ = ("active", "arriving", "inner", "loop", "next")
+    __slots__ = ("active", "arriving", "inner", "loop", "next", "place")
 
     def __init__(self, loop: _Loop | None) -> None:
         self.loop = loop
+        # What its steps' places in the run's order start with.
+        self.place: tuple[int, ...] = ()
+        if loop:
+            self.place = (*loop.outer.place, loop.frame.rank, loop.started)
+            loop.started += 1
         self.next: _Iteration | None = None
         self.active = 0  # its steps that are ready or running, and its inner loops
         self.arriving: dict[Step, _Arrivals] = {}
@@ -70,10 +78,12 @@ class Dataflow:
         self._frames = program.entered_frames
         self._run = run
         self._top = _Iteration(None)
-        self._top.active = len(program.sources)
-        self._ready: deque[tuple[Step, _Iteration, list[Value], bool]] = deque(
-            [(step, self._top, [], False) for step in program.sources]
-        )
+        self._ready: list[tuple[tuple[int, ...], Step, _Iteration, list[Value], bool]] = []  # a heap
+        self._serial_numbers = itertools.count()
+        for step in program.sources:
+            self._make_ready(step, self._top, [], False)
+        # A step is away on the pool. Nothing passes it, or the order would depend on how long it takes.
+        self._is_busy = False
         self._waiting: set[asyncio.Future[list[Value]]] = set()
         self._ended: deque[tuple[Step, _Iteration, int, asyncio.Future[list[Value]]]] = deque()
         self._sleepers: list[asyncio.Future[None]] = []
@@ -87,14 +97,14 @@ class Dataflow:
         """Runs until nothing is left that can run, or, when it would have to wait, until `enough()`."""
         run, ready, ended = self._run, self._ready, self._ended
         while True:
-            while (ready or ended) and not self._abandoned:
+            while (ended or (ready and not self._is_busy)) and not self._abandoned:
                 if ended:
                     self._collect(*ended.popleft())
                 else:
-                    self._execute(*ready.popleft())
+                    self._execute(*heappop(ready)[1:])
                 if perf_counter() > run.turn_ends:
                     await run.pause()
-            if self._abandoned or not self._waiting or (enough is not None and enough()):
+            if self._abandoned or not self._waiting or (enough is not None and not self._is_busy and enough()):
                 return
             run.settle()
             await self._sleep()
@@ -111,6 +121,11 @@ class Dataflow:
         for job in self._waiting:
             while not job.done():
                 await self._sleep()
+
+    def _make_ready(self, step: Step, iteration: _Iteration, inputs: list[Value], dead: bool) -> None:
+        place = (*iteration.place, step.rank, next(self._serial_numbers))
+        heappush(self._ready, (place, step, iteration, inputs, dead))
+        iteration.active += 1
 
     def _wake(self) -> None:
         while self._sleepers:
@@ -134,9 +149,12 @@ class Dataflow:
             started = operation.start(self._run, inputs)
             if isinstance(started, list):
                 outputs = started
+                if operation.kind is _MERGE:
+                    inputs.clear()
             else:
                 job = jobs.Job(started, started.send(None))
                 self._waiting.add(job)
+                self._is_busy = not operation.blocks
                 job.add_done_callback(functools.partial(self._job_ended, step, iteration, started_ns))
                 return
         except StopIteration as finished:  # it did not have to wait
@@ -155,6 +173,7 @@ class Dataflow:
 
     def _collect(self, step: Step, iteration: _Iteration, started_ns: int, job: asyncio.Future[list[Value]]) -> None:
         self._waiting.remove(job)
+        self._is_busy = self._is_busy and step.operation.blocks
         try:
             outputs = job.result()
         except KERNEL_ERRORS as error:
@@ -206,8 +225,7 @@ class Dataflow:
                 self._send_to_merge(step, place, value, iteration)
                 continue
             if len(step.inputs) + len(step.after) == 1:
-                self._ready.append((step, iteration, [] if place < 0 else [value], value is DEAD))
-                iteration.active += 1
+                self._make_ready(step, iteration, [] if place < 0 else [value], value is DEAD)
                 continue
             arrivals = iteration.arriving.get(step)
             if arrivals is None:
@@ -219,8 +237,7 @@ class Dataflow:
             arrivals.missing -= 1
             if not arrivals.missing:
                 del iteration.arriving[step]
-                self._ready.append((step, iteration, arrivals.inputs, arrivals.dead))
-                iteration.active += 1
+                self._make_ready(step, iteration, arrivals.inputs, arrivals.dead)
 
     def _send_to_merge(self, step: Step, place: int, value: Value, iteration: _Iteration) -> None:
         """A Merge runs once, when it has all its control inputs, and either one live input or only dead ones."""
@@ -230,6 +247,8 @@ class Dataflow:
             arrivals.missing = len(step.after) + 1
         if place >= 0:
             if not arrivals.missing_data:
+                if arrivals.inputs:  # it has yet to run, and takes the first of the inputs that are live by then
+                    arrivals.inputs[place] = value
                 return
             # At a loop's start, nothing follows a dead Enter.
             decided = value is not DEAD or step.inputs[place] in self._frames
@@ -239,9 +258,7 @@ class Dataflow:
             arrivals.inputs[place], arrivals.dead = value, value is DEAD
         arrivals.missing -= 1
         if not arrivals.missing:
-            self._ready.append((step, iteration, arrivals.inputs, arrivals.dead))
-            arrivals.inputs = []
-            iteration.active += 1
+            self._make_ready(step, iteration, arrivals.inputs, arrivals.dead)
 
     def _enter(self, step: Step, outer: _Iteration, value: Value) -> None:
         assert isinstance(step.operation, Routing)

@@ -1,4 +1,4 @@
-"""Turns nodes into a Program: prunes them, numbers their outputs, and finds the loop that each is in."""
+"""Turns nodes into a Program: prunes them, numbers their outputs, finds the loop that each is in, and orders them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument, ResourceExhausted
+from tensorsession_server.engine.fast.structure import arrange
 from tensorsession_server.engine.graph import check_port
 from tensorsession_server.engine.nodes import PLACEHOLDERS, Kind, Node, Output, in_order, malformed
 from tensorsession_server.engine.operations import Operation, Routing
@@ -84,7 +85,10 @@ class Layout:
             self._require_top_level(name, self._steps[name].done)
         results = tuple(map(self._result_slot, self._results))
         entered = {step.outputs[0]: frame for frame in self._frames.values() for step in frame.enters}
-        return Program(steps, len(self._arguments), results, self._refs, entered, depth)
+        targets = tuple(self._steps[name].done for name in self._targets)
+        program = Program(steps, len(self._arguments), results, targets, self._refs, entered, depth)
+        arrange(program, self._nodes)
+        return program
 
     def _connect(self, step: Step) -> None:
         node, operation = step.node, step.operation

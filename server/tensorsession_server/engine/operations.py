@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import re
 import types
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from operator import attrgetter
@@ -19,6 +20,8 @@ from tensorsession_server.engine.graph import Graph
 from tensorsession_server.engine.memory import CHARGED_BYTES
 from tensorsession_server.engine.nodes import KINDS, Kind
 from tensorsession_server.kernels import work
+from tensorsession_server.kernels.array.basic import is_true
+from tensorsession_server.kernels.registry import PLAIN
 
 if TYPE_CHECKING:
     from tensorsession_server.engine.program import Function
@@ -36,6 +39,14 @@ dtype_of = attrgetter("dtype")
 
 # In TensorFlow these share a reference variable's buffer, so what reads their output sees later updates.
 _PASS_REFS = ("Identity", "RefIdentity")
+_WRITES = re.compile(r"(Resource)?(Assign|Scatter|(Sparse)?Apply|StridedSliceAssign|CountUpTo)|DestroyResourceOp")
+
+
+def truth(predicate: Value) -> bool:
+    """Of the condition of an If or a While."""
+    if predicate.dtype not in PLAIN:
+        raise InvalidArgument(f"a {dtype_name(predicate.dtype)} tensor cannot be a condition", "WRONG_DTYPE")
+    return is_true(predicate)
 
 
 def _as_array(value: Any) -> Array:
@@ -77,6 +88,8 @@ class Operation:
     stateful = False
     # If it is stateful: it may change that state, and not only read it.
     changes_state = True
+    # It may change a variable, so it waits for the steps that may read one.
+    writes = False
     # It may wait for another op, of this run or of another.
     blocks = False
     # It holds a loop, so that even one run of it may be long.
@@ -124,6 +137,9 @@ class Routing(Operation):
         return not self.passes_refs or (self.kind is Kind.SWITCH and place == 1)
 
     def start(self, run: Run, inputs: list[Value]) -> Started:
+        return self.route(inputs)
+
+    def route(self, inputs: list[Value]) -> list[Value]:
         if self.kind is Kind.SWITCH:
             value, predicate = inputs
             if predicate.ndim or predicate.dtype.kind != "b":
@@ -147,6 +163,7 @@ class KernelCall(Operation):
         self.contract = contract
         self.stateful = contract.stateful
         self.changes_state = kernel.changes_state
+        self.writes = self.stateful and bool(_WRITES.match(kernel.op))
         self.blocks = contract.is_async and kernel.blocks
         self.gives_refs = contract.gives_refs
         self.passes_refs = kernel.op in _PASS_REFS
@@ -201,8 +218,7 @@ class KernelCall(Operation):
                 self.accepted.clear()
             self.accepted.add(dtypes)
 
-    def listed(self, returned: Any) -> list[Value]:
-        """What the kernel returned, as a list of arrays and references."""
+    def unpacked(self, returned: Any) -> list[Any]:
         if self.contract.returns_one:
             values = [returned]
         elif self.contract.returns_nested:
@@ -211,6 +227,11 @@ class KernelCall(Operation):
             values = list(returned or ())
         if len(values) != self.output_count:
             raise InvalidArgument(f"its attributes promise {self.output_count} outputs, but it gave {len(values)}")
+        return values
+
+    def listed(self, returned: Any) -> list[Value]:
+        """What the kernel returned, as a list of arrays and references."""
+        values = self.unpacked(returned)
         if not self.gives_refs:
             for place, value in enumerate(values):
                 if type(value) is not np.ndarray:

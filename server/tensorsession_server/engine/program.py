@@ -11,7 +11,7 @@ from tensorsession._protocol.dtypes import DType, dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.nodes import Node
-from tensorsession_server.engine.operations import Operation
+from tensorsession_server.engine.operations import Operation, Routing
 
 if TYPE_CHECKING:
     from tensorsession_server.engine.fast.blocks import Block
@@ -25,6 +25,8 @@ class Frame:
     parent: Frame | None = None
     depth: int = 0
     parallel_iterations: int = 1
+    # Its place in the order of its parent's steps.
+    rank: int = 0
     enters: list[Step] = field(default_factory=list)
     exits: list[Step] = field(default_factory=list)
 
@@ -42,6 +44,8 @@ class Step:
     after: tuple[int, ...] = ()
     # The places among `inputs` where a reference may arrive that has to be read.
     reads: tuple[int, ...] = ()
+    # Of the steps of a frame that are ready, dataflow takes the one of least rank.
+    rank: int = -1
 
 
 @dataclass(eq=False)
@@ -51,15 +55,19 @@ class Program:
     # The arguments fill the first slots.
     argument_count: int
     results: tuple[int, ...]
+    # The `done` slots of the steps that must run though no result needs them.
+    targets: tuple[int, ...]
     # The slots that may hold a reference.
     refs: set[int]
     # By the slot of each Enter's output, the frame that it leads into.
     entered_frames: dict[int, Frame]
     # How deep its functions and loops go.
     depth: int
+    # Its steps in their fixed order, with each frame as one step, if it has such an order.
+    ordered: Block | None = None
     run_count: int = 0
     was_optimized: bool = False
-    # What `optimized` made of it, before and after it joined the arithmetic.
+    # What `optimized` made of it, before and after it took out the loops of arithmetic.
     plain: Block | None = None
     block: Block | None = None
 
@@ -85,6 +93,14 @@ class Program:
     @cached_property
     def changes_state(self) -> bool:
         return any(step.operation.stateful and step.operation.changes_state for step in self.steps)
+
+    @cached_property
+    def writes(self) -> bool:
+        return any(step.operation.writes for step in self.steps)
+
+    @cached_property
+    def routes(self) -> bool:
+        return any(isinstance(step.operation, Routing) for step in self.steps)
 
     @cached_property
     def blocks(self) -> bool:
@@ -113,8 +129,10 @@ class Function:
                     "MALFORMED_GRAPH",
                 )
 
-    def check(self, dtypes: Sequence[DType]) -> None:
-        for place, (dtype, wanted) in enumerate(zip(dtypes, self.argument_dtypes, strict=True)):
+    def check(self, dtypes: Sequence[DType], places: Sequence[int] | None = None) -> None:
+        """`places` are those of the arguments that have these dtypes, if they are not all."""
+        for place, dtype in zip(places or range(len(dtypes)), dtypes, strict=False):
+            wanted = self.argument_dtypes[place]
             if wanted is not None and dtype != wanted:
                 raise InvalidArgument(
                     f"argument {place} of function {quote(self.name)} must be {dtype_name(wanted)}, but is "

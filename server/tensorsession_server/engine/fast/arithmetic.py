@@ -1,4 +1,4 @@
-"""Compiles a block of ufuncs, and of loops and calls of them, to Python, for arguments of known dtypes and shapes.
+"""Compiles a whole loop of small ufuncs, with its branches and calls, for arguments of known dtypes and shapes.
 
 Every check that the kernels would make is made here, once. The source holds only names and numbers that this file
 makes up: constants and ufuncs are passed in by reference, and nothing that a client wrote enters it.
@@ -10,7 +10,6 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -18,37 +17,17 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import Array, DType
 from tensorsession.errors import Error
-from tensorsession_server.engine.fast.blocks import Block, FrameLoop
+from tensorsession_server.engine.fast.blocks import Block, Loop
+from tensorsession_server.engine.fast.source import scalar_operator
 from tensorsession_server.engine.memory import CHARGED_BYTES
 from tensorsession_server.engine.nodes import Kind
 from tensorsession_server.engine.operations import KernelCall, Operation
 from tensorsession_server.engine.program import Function
-from tensorsession_server.kernels.registry import BOOL, FLOAT, HALF, INDEX, INTEGER, NUMERIC
+from tensorsession_server.kernels.registry import BOOL, INDEX, NUMERIC
 
 # The ops that give their input back once its dtype has passed.
 UNCHANGED = frozenset({"Identity", "Snapshot", "StopGradient", "PreventGradient", "LoopCond"})
 
-# On NumPy's scalars, an operator gives the same as its ufunc, in a twentieth of the time.
-_OPERATORS: dict[np.ufunc, str] = {
-    np.add: "{} + {}",
-    np.subtract: "{} - {}",
-    np.multiply: "{} * {}",
-    np.divide: "{} / {}",
-    np.negative: "-{}",
-    np.less: "{} < {}",
-    np.less_equal: "{} <= {}",
-    np.greater: "{} > {}",
-    np.greater_equal: "{} >= {}",
-    np.equal: "{} == {}",
-    np.not_equal: "{} != {}",
-    np.logical_and: "{} & {}",
-    np.logical_or: "{} | {}",
-    np.logical_not: "~{}",
-    np.bitwise_and: "{} & {}",
-    np.bitwise_or: "{} | {}",
-    np.bitwise_xor: "{} ^ {}",
-}
-_WITH_OPERATORS = BOOL | INTEGER | (FLOAT - HALF)
 _NUMBERS = NUMERIC | BOOL
 _MAX_STEPS = 2000
 _MAX_INDENT = 12  # Python refuses twenty loops within each other
@@ -72,18 +51,10 @@ class _Typed(NamedTuple):
     array: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Compiled:
-    # Takes the arguments, and gives a list of results. If it `loops`, it is async and takes the Run first.
-    function: Callable[..., Any]
-    loops: bool
-    # In bytes: its largest new value, all its new values, and all that it goes through, each loop counted once.
-    largest: int
-    allocated: int
-    work: int
-
-
-def compile_block(block: Block, arguments: Sequence[Array], block_of: Callable[[Function], Block]) -> Compiled | None:
+def compile_block(
+    block: Block, arguments: Sequence[Array], block_of: Callable[[Function], Block]
+) -> Callable[..., Any] | None:
+    """An async function that takes the Run and the arguments, and gives a list of results."""
     try:
         return _Writer(block_of).compile(block, arguments)
     except (_Unsuitable, Error):
@@ -103,10 +74,9 @@ class _Writer:
         self._globals: dict[str, Any] = {"asarray": np.asarray, "clock": perf_counter}
         self._names = 0
         self._steps = 0
-        self._loops = False
-        self._largest = self._allocated = self._work = 0
+        self._work = 0
 
-    def compile(self, block: Block, arrays: Sequence[Array]) -> Compiled:
+    def compile(self, block: Block, arrays: Sequence[Array]) -> Callable[..., Any]:
         parameters = [self._name() for _ in arrays]
         arguments = []
         for parameter, array in zip(parameters, arrays, strict=True):
@@ -118,13 +88,9 @@ class _Writer:
         results = self._block(block, arguments)
         returned = [value.name if value.shape else value.array or f"asarray({value.name})" for value in results]
         self._write(f"return [{', '.join(returned)}]")
-        _require(not self._loops or self._largest < CHARGED_BYTES)
-        if self._loops:
-            header = f"async def compiled({', '.join(['run', *parameters])}):\n fuel = {_FUEL}"
-        else:
-            header = f"def compiled({', '.join(parameters)}):"
+        header = f"async def compiled({', '.join(['run', *parameters])}):\n fuel = {_FUEL}"
         exec(compile("\n".join([header, *self._lines]), "<plan>", "exec"), self._globals)
-        return Compiled(self._globals.pop("compiled"), self._loops, self._largest, self._allocated, self._work)
+        return self._globals.pop("compiled")  # type: ignore[no-any-return]
 
     def _name(self) -> str:
         self._names += 1
@@ -197,9 +163,9 @@ class _Writer:
             raise _Unsuitable from None
         size = math.prod(shape) * dtype.itemsize
         self._work += _STEP_WORK + math.prod(shape) * dtypes[0].itemsize
-        self._largest = max(self._largest, size)
-        if not shape and ufunc in _OPERATORS and dtypes[0] in _WITH_OPERATORS:
-            return _Typed(self._assign(_OPERATORS[ufunc].format(*(value.name for value in inputs))), dtype, ())
+        _require(size < CHARGED_BYTES)
+        if not shape and (operator := scalar_operator(ufunc, dtypes)):
+            return _Typed(self._assign(operator.format(*(value.name for value in inputs))), dtype, ())
         call = f"{self._global(ufunc)}({', '.join(value.array or value.name for value in inputs)}"
         # Writing over a single element is slower than making a new one.
         if size > dtype.itemsize:
@@ -207,7 +173,6 @@ class _Writer:
                 if (value.dtype, value.shape) == (dtype, shape):
                     self._write(f"{call}, {'out=' * (ufunc in (np.maximum, np.minimum))}{value.name})")
                     return value
-        self._allocated += size
         return _Typed(self._assign(f"{call})"), dtype, shape)
 
     def _other(self, operation: Operation, inputs: list[_Typed]) -> list[_Typed]:
@@ -215,20 +180,14 @@ class _Writer:
             operation.check((inputs[0].dtype,))
             _require(operation.op != "LoopCond" or not inputs[0].shape)
             return inputs
-        if isinstance(operation, FrameLoop):
+        if isinstance(operation, Loop):
+            operation.check(inputs)
             constants = inputs[operation.output_count :]
             with self._loop(inputs[: operation.output_count]) as variables:
                 predicate, *carried = self._block(operation.condition, variables + constants)
-                self._write(f"if not {predicate.name}: break")
-                self._assign_all(variables, self._block(operation.body, variables + constants + carried))
-            return variables
-        if operation.kind is Kind.WHILE:
-            condition, body = operation.functions
-            with self._loop(inputs) as variables:
-                (predicate,) = self._call(condition, variables)
                 _require(not predicate.shape)
                 self._write(f"if not {predicate.name}: break")
-                self._assign_all(variables, self._call(body, variables))
+                self._assign_all(variables, self._block(operation.body, variables + constants + carried))
             return variables
         if operation.kind is Kind.BRANCH:
             return self._branch(operation, inputs[0], inputs[1:])
@@ -241,7 +200,6 @@ class _Writer:
 
     @contextlib.contextmanager
     def _loop(self, initial: list[_Typed]) -> Iterator[list[_Typed]]:
-        self._loops = True
         variables = self._like(initial)
         self._assign_all(variables, initial)
         work_before = self._work

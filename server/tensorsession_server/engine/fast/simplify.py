@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from tensorsession_server.engine.fast.blocks import Block, FrameLoop
+from tensorsession_server.engine.fast.blocks import Block, Loop
 from tensorsession_server.engine.memory import CHARGED_BYTES
 from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind
 from tensorsession_server.engine.operations import KernelCall, Value
@@ -26,7 +26,7 @@ def simplify(block: Block, mortal_arguments: Iterable[int] = ()) -> Block:
 def _branches(block: Block) -> bool:
     return any(
         step.operation.kind is Kind.SWITCH
-        or (isinstance(loop := step.operation, FrameLoop) and (_branches(loop.condition) or _branches(loop.body)))
+        or (isinstance(loop := step.operation, Loop) and (_branches(loop.condition) or _branches(loop.body)))
         for step in block.steps
     )
 
@@ -55,7 +55,7 @@ class _Simplifier:
         guards: tuple[int, ...] = ()
         if self._mortal:
             guards = tuple(slot for slot in dict.fromkeys(inputs + self._resolve(step.after)) if slot in self._mortal)
-        if isinstance(operation, FrameLoop):
+        if isinstance(operation, Loop):
             return self._loop(replace(step, inputs=inputs, after=()), operation, bool(guards))
         if operation.kind is Kind.MERGE:
             self._aliases[step.done] = step.outputs[1]
@@ -79,12 +79,13 @@ class _Simplifier:
                 return None
         return Step(step.node, operation, step.outputs, step.done, step.frame, inputs, guards, step.reads)
 
-    def _loop(self, step: Step, loop: FrameLoop, mortal_inputs: bool) -> Step:
+    def _loop(self, step: Step, loop: Loop, mortal_inputs: bool) -> Step:
         mortal = mortal_inputs or _branches(loop.condition) or _branches(loop.body)
         if mortal:
             self._mortal.update(step.outputs)
+        self._constants[step.done] = True  # only a While has one, and it cannot be dead
         condition, body = (simplify(part, part.arguments if mortal else ()) for part in (loop.condition, loop.body))
-        return replace(step, operation=FrameLoop(loop.name, loop.output_count, condition, body))
+        return replace(step, operation=loop.of(condition, body))
 
     def _fold(self, operation: KernelCall, inputs: tuple[int, ...]) -> list[Value] | None:
         if operation.stateful or operation.contract.ref_inputs or any(slot not in self._constants for slot in inputs):

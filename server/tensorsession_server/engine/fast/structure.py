@@ -2,25 +2,52 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tensorsession_server.engine.fast.blocks import NO_SLOT, Block, FrameLoop
+from tensorsession_server.engine.fast.blocks import NO_SLOT, Block, Loop
 from tensorsession_server.engine.nodes import Kind
 from tensorsession_server.engine.operations import Routing
+from tensorsession_server.engine.order import schedule
 from tensorsession_server.engine.program import Frame, Program, Step
 
 
-class Irregular(Exception):
+class _Irregular(Exception):
     """Only the dataflow executor can run this program."""
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise Irregular
+        raise _Irregular
 
 
-def structure(program: Program) -> Block:
+def arrange(program: Program, names: Iterable[str]) -> None:
+    """Gives the program its fixed order if it has one, and its steps the ranks by which dataflow keeps to that."""
+    try:
+        program.ordered = _structure(program, names)
+        order = list(_flattened(program.ordered))
+    except _Irregular:
+        back_edges = [step.outputs[0] for step in program.steps if step.operation.kind is Kind.NEXT_ITERATION]
+        order, _ = schedule(program.steps, [*range(program.argument_count), *back_edges], names)
+        for frame in program.entered_frames.values():  # last, so that a loop cannot starve what it is waiting for
+            frame.rank = len(order)
+    steps = {step.done: step for step in program.steps}
+    for rank, step in enumerate(order):
+        if step.done == NO_SLOT:
+            program.entered_frames[step.inputs[0]].rank = rank
+        else:
+            steps[step.done].rank = rank
+
+
+def _flattened(block: Block) -> Iterator[Step]:
+    for step in block.steps:
+        yield step
+        if isinstance(step.operation, Loop):
+            yield from _flattened(step.operation.condition)
+            yield from _flattened(step.operation.body)
+
+
+def _structure(program: Program, names: Iterable[str]) -> Block:
     by_frame: dict[Frame | None, list[Step]] = {}
     for step in program.steps:
         by_frame.setdefault(_key(step.frame), []).append(step)
@@ -34,44 +61,18 @@ def structure(program: Program) -> Block:
     # Nor does a Merge wait for all its inputs.
     _require(not (program.blocks and any(step.operation.kind is Kind.MERGE for step in steps)))
     arguments = range(program.argument_count)
-    return Block(arguments, _schedule(steps, list(arguments)), program.results)
+    return Block(arguments, _schedule(steps, list(arguments), names), program.results)
 
 
 def _key(frame: Frame) -> Frame | None:
     return frame if frame.parent else None
 
 
-def _schedule(steps: list[Step], given: list[int]) -> list[Step]:
-    """The order that the dataflow executor would take, but with a step that may block as late as it can be."""
-    consumers: dict[int, list[Step]] = {}
-    missing: dict[Step, int] = {}
-    for step in steps:
-        missing[step] = len(step.inputs) + len(step.after)
-        for slot in (*step.inputs, *step.after):
-            consumers.setdefault(slot, []).append(step)
-    ready = deque(step for step in steps if not missing[step])
-
-    def arrive(slots: list[int]) -> None:
-        for slot in slots:
-            for consumer in consumers.get(slot, ()):
-                missing[consumer] -= 1
-                if not missing[consumer]:
-                    ready.append(consumer)
-
-    arrive(given)
-    order: list[Step] = []
-    blocking: list[Step] = []
-    while ready or blocking:
-        if not ready:
-            _require(len(blocking) == 1)  # or one might be waiting for another
-            step = blocking.pop()
-        elif (step := ready.popleft()).operation.blocks:
-            blocking.append(step)
-            continue
-        order.append(step)
-        arrive([*step.outputs, step.done])
+def _schedule(steps: list[Step], given: list[int], names: Iterable[str] = ()) -> list[Step]:
+    order, contested = schedule(steps, given, names)
     # Some are left if a loop needs one of its own results, or if a step reads an edge that `_LoopShape` took away.
     _require(len(order) == len(steps))
+    _require(not contested)  # or one might be waiting for another
     return order
 
 
@@ -134,8 +135,9 @@ class _LoopShape:
         carried = sorted({slot for step in body for slot in (*step.inputs, *step.after)} & made)
         predicate = self._loop_cond.outputs[0]
         _require(predicate in made and made.isdisjoint(following))
-        operation = FrameLoop(
+        operation = Loop(
             self._loop_cond.operation.name,
+            "LoopCond",
             len(initial),
             Block(at_start + self._constants, condition, [predicate, *carried]),
             Block(in_body + self._constants + carried, body, following),
