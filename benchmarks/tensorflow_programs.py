@@ -154,7 +154,7 @@ def heading(*cells):
 
 def measure(options, folder):
     """Returns the names of the programs that failed, or that gave other results than a local session."""
-    with serving(*OUR_SERVER, *FILES(folder)) as ours, serving("-c", THEIR_SERVER) as theirs:
+    with serving(*OUR_SERVER, "--files-dir", folder) as ours, serving("-c", THEIR_SERVER) as theirs:
         import tensorflow.compat.v1 as tf
 
         from programs import PROGRAMS
@@ -184,12 +184,6 @@ def measure(options, folder):
             time_example(name, servers, options.repeats)
         return failed
 
-
-FILES = lambda folder: (
-    ["--files-dir", folder]
-    if b"--files-dir" in subprocess.check_output([sys.executable, *OUR_SERVER[:3], "--help"])
-    else []
-)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -170,7 +170,7 @@ class KernelCall(Operation):
         self.stated_dtype: DType | None = None
         if contract.has_data_inputs and "T" in attributes and attributes["T"].WhichOneof("value") != "list":
             self.stated_dtype = TYPE.read(attributes, "T")
-        keywords = {
+        self.keywords = keywords = {
             keyword: reader.read(attributes, keyword, graph.grow)
             for keyword, reader in contract.readers.items()
             if keyword in attributes or keyword not in contract.defaults

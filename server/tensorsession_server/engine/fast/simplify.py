@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from tensorsession_server.engine.memory import CHARGED_BYTES
 from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind
 from tensorsession_server.engine.operations import KernelCall, Value
 from tensorsession_server.engine.program import Step
+from tensorsession_server.kernels.stateful.variables import ANONYMOUS
 from tensorsession_server.kernels.work import TooLargeForLoop
 from tensorsession_server.memory.values import size_of
 
@@ -88,6 +90,9 @@ class _Simplifier:
         return replace(step, operation=loop.of(condition, body))
 
     def _fold(self, operation: KernelCall, inputs: tuple[int, ...]) -> list[Value] | None:
+        if operation.op == "VarHandleOp" and operation.keywords.get("shared_name") != ANONYMOUS:
+            with contextlib.suppress(*KERNEL_ERRORS):
+                return [operation.function(None)]  # it only spells out a name, and so needs no context
         if operation.stateful or operation.contract.ref_inputs or any(slot not in self._constants for slot in inputs):
             return None
         arrays = [self._constants[slot] for slot in inputs]

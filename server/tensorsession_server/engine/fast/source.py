@@ -116,6 +116,7 @@ class Line:
     step: int = 0
     # If it fails, the block can go on from the start of its step without compiled code.
     can_resume: bool = False
+    is_check: bool = False
     needs_loop: bool = False
     # On the last line of a step: how long the step takes, and whether it is one for the pool.
     seconds: float = 0.0

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorsession._protocol.dtypes import Array
 from tensorsession.errors import Error
 from tensorsession_server.engine.fast.profile import ALWAYS_DEAD, ALWAYS_LIVE, UNKNOWN, Fact, History
 from tensorsession_server.engine.fast.source import LONGEST_SECTION, Line, Source, Variable, constant, is_charged
@@ -23,6 +24,7 @@ from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind
 from tensorsession_server.engine.operations import DEAD, KernelCall, Routing, Value
 from tensorsession_server.engine.program import Step
 from tensorsession_server.kernels.prepaid import prepaid
+from tensorsession_server.kernels.registry import FLOAT
 from tensorsession_server.kernels.work import LARGE_BYTES, TooLargeForLoop
 from tensorsession_server.memory.values import Ref, buffer_of
 
@@ -96,6 +98,8 @@ class _Writer:
         self._step = 0
         self._room = CHARGED_BYTES // 16 + _FOLDED_BYTES_PER_STEP * len(block.steps)
         self._scratch = 0
+        # The steps that cannot fail once their inputs have passed the checks.
+        self._infallible: set[int] = set()
         # Only the event loop may read a reference, so reads move up to the last line that needs it. This is where
         # they go, the step that follows, and what has been read there.
         self._read_at, self._read_before = 1, 0
@@ -111,13 +115,30 @@ class _Writer:
         results = [self._variable(slot) for slot in self._block.results]
         self._charge(results)
         self._write(f"return [{', '.join(_arrays(results))}]", results, needs_loop=True)
-        source = Source(self._arguments, self._lines)
+        source = Source(self._arguments, self._needed_lines())
         slots = {}
         for slot, variable in self._slots.items():
             known = variable.equal_to or variable
             slots[slot] = variable.name, known.value if known.is_constant else True, variable.shape, variable.dtype
         reserved = source.peak + self._scratch
         return Compiled(source, reserved if reserved >= CHARGED_BYTES else 0, slots)
+
+    def _needed_lines(self) -> list[Line]:
+        """Drops what only control edges wait for and cannot fail, such as the gradient of a model's input."""
+        slots, idle = set(self._block.results), set()
+        for index, step in reversed(list(enumerate(self._block.steps))):
+            if index in self._infallible and slots.isdisjoint(step.outputs):
+                idle.add(index)
+            elif not (index in self._infallible and step.operation.op in _READ_ONLY_SHAPES):
+                slots.update(step.inputs)
+        lines = []
+        used: set[Variable] = set()
+        for line in reversed(self._lines):
+            is_optional = not (line.needs_loop or line.is_check) and line.step in self._infallible
+            if not is_optional or not used.isdisjoint(line.outputs) or not (line.outputs or line.step in idle):
+                used.update(line.inputs)
+                lines.append(line)
+        return lines[::-1]
 
     def _variable(self, slot: int) -> Variable:
         variable = self._slots[slot]
@@ -127,7 +148,7 @@ class _Writer:
         self._lines.append(Line(text, inputs, outputs, step=self._step, **options))
 
     def _check(self, failure: str, *inputs: Variable) -> None:
-        self._write(f"if {failure}: raise Changed", inputs, can_resume=True)
+        self._write(f"if {failure}: raise Changed", inputs, can_resume=True, is_check=True)
 
     def _assume_type(self, variable: Variable, fact: Fact) -> None:
         if variable.shape is None and not variable.is_constant:
@@ -187,7 +208,7 @@ class _Writer:
             return None
         if not all(map(_is_tensor, facts + history.outputs)):
             return None
-        if not _PREDICTABLE.match(operation.contract.kernel.function.__module__):
+        if not (family := _PREDICTABLE.match(operation.contract.kernel.function.__module__)):
             return None
         references = [inputs[place] for place in step.reads]
         for place in step.reads:
@@ -198,6 +219,9 @@ class _Writer:
         # A run that goes on without compiled code needs these, whether or not the lines below do.
         self._write("", references if operation.op in _READ_ONLY_SHAPES else [*references, *inputs])
         outputs = self._trace(operation, inputs, history)
+        is_float = all(each.is_constant or each.dtype in FLOAT for each in inputs)
+        if outputs is not None or (is_float and (family[1] != "math" or "MatMul" in operation.op)):
+            self._infallible.add(self._step)
         return self._call(operation, inputs, history, references) if outputs is None else outputs
 
     def _route(self, operation: Routing, inputs: list[Variable], facts: list[Fact]) -> list[Variable] | None:
@@ -261,7 +285,7 @@ class _Writer:
         for each in inputs:
             if each.is_constant:
                 folded.pop(id(buffer_of(each.value)), None)
-        size = sum(nbytes for array in folded.values() if (nbytes := buffer_of(array).nbytes) > 64)
+        size = sum(nbytes for array in folded.values() if (nbytes := _own_bytes(array)) > 64)
         if size > self._room:
             return None
         self._room -= size
@@ -290,6 +314,7 @@ class _Writer:
             self._write(text, [*called, *inputs, constant(operation.listed)], outputs, can_resume=True)
         for output, fact in zip(outputs, history.outputs, strict=True):
             self._assume_type(output, fact)
+            self._lines[-1].is_check = False  # it is of no use without the call
             output.may_be_overwritten = history.is_contiguous and bool(_GIVE_NEW_ARRAYS.match(operation.op))
             if not _GIVE_NEW_ARRAYS.match(operation.op):  # it may be an input, or a view of one
                 for each in inputs:
@@ -327,6 +352,12 @@ class _Writer:
         self._read_at, self._read_before = len(self._lines), self._step + 1
         self._reads.clear()
         return outputs
+
+
+def _own_bytes(array: Array) -> int:
+    """Of its buffer, unless that is a constant which something else keeps."""
+    buffer = buffer_of(array)
+    return buffer.nbytes if buffer.flags.writeable else 0
 
 
 def _scratch_for(history: History) -> int:

@@ -78,7 +78,7 @@ class Symbol(NDArrayOperatorsMixin):
         raise Untraceable
 
     # An array's `**` has short cuts that round otherwise than the ufunc.
-    __getattr__ = __array__ = __bool__ = __iter__ = __index__ = __setitem__ = __pow__ = __ipow__ = _refuse
+    __getattr__ = __array__ = __bool__ = __iter__ = __index__ = __float__ = __setitem__ = __pow__ = __ipow__ = _refuse
 
     def __len__(self) -> int:
         return self.shape[0]

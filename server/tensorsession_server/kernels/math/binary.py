@@ -12,6 +12,7 @@ import numpy as np
 from tensorsession._protocol.dtypes import STRING, VARIANT, DType
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arithmetic import (
+    choose,
     divide_toward_zero,
     join_parts,
     narrow,
@@ -64,12 +65,20 @@ def _integer_power(x: Array, y: Array) -> Any:
     return np.power(x, y)
 
 
+def _float_power(x: Array, y: Array) -> Any:
+    """`np.power` takes a hundred times as long as a product when the base is negative."""
+    exponent = None if y.ndim else float(y)
+    if exponent in (1, 2, 3):
+        return x if exponent == 1 else x * x if exponent == 2 else x * x * x
+    return np.power(x, y)
+
+
 def _shift(shift: Formula) -> Formula:
     return lambda x, y: shift(x, np.clip(y, 0, 8 * y.itemsize - 1))
 
 
 def _zero_where(is_zero: Any, values: Array) -> Array:
-    return np.where(is_zero, values.dtype.type(0), values)
+    return choose(is_zero, np.zeros((), values.dtype), values)
 
 
 def _squared_distance(x: Array, y: Array) -> Any:
@@ -87,7 +96,7 @@ _FORMULAS: dict[tuple[str, ...], dict[frozenset[DType], Formula]] = {
     ("FloorDiv",): {FLOAT: lambda x, y: np.floor(x / y), INTEGER: _by_nonzero(np.floor_divide)},
     ("FloorMod",): {FLOAT: np.remainder, INTEGER: _by_nonzero(np.remainder)},
     ("Mod", "TruncateMod"): {FLOAT: np.fmod, INTEGER: _by_nonzero(np.fmod)},
-    ("Pow",): {INEXACT | UNSIGNED: np.power, SIGNED: _integer_power},
+    ("Pow",): {_FULL_FLOAT: _float_power, HALF | COMPLEX | UNSIGNED: np.power, SIGNED: _integer_power},
     ("Maximum",): {REAL: np.maximum},
     ("Minimum",): {REAL: np.minimum},
     ("SquaredDifference",): {REAL: lambda x, y: np.square(x - y), COMPLEX: _squared_distance},
@@ -171,6 +180,6 @@ def _add_variants(*terms: Array) -> Array:
         raise InvalidArgument(f"variants are added as scalars, but these have shape {terms[0].shape}")
     things = [term.item()[0] for term in terms]
     kinds = {type(thing) for thing in things}
-    if len(kinds) > 1 or not hasattr(things[0], "add"):
+    if not hasattr(things[0], "add"):
         raise InvalidArgument(f"variants that hold {' and '.join(sorted(k.__name__ for k in kinds))} cannot be added")
     return box(functools.reduce(lambda total, thing: total.add(thing), things), VARIANT)

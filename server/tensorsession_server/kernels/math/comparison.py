@@ -5,7 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import broadcast_shape, join_parts, require_same_shape, reserve_broadcast
+from tensorsession_server.kernels.arithmetic import (
+    broadcast_shape,
+    choose,
+    join_parts,
+    require_same_shape,
+    reserve_broadcast,
+)
 from tensorsession_server.kernels.registry import BOOL, COMPLEX, NUMERIC, PLAIN, Array, Mask, kernel
 from tensorsession_server.kernels.work import reserve
 
@@ -47,7 +53,7 @@ def select(condition: Mask, then: Array, otherwise: Array) -> Array:
                 f"{then.shape} or its first dimension"
             )
         condition = condition.reshape(condition.shape + (1,) * (then.ndim - 1))
-    return np.where(condition, then, otherwise)
+    return choose(condition, then, otherwise)
 
 
 @kernel("SelectV2")
@@ -61,7 +67,7 @@ def select_broadcasting(condition: Mask, then: Array, otherwise: Array) -> Array
             )
         if shape != then.shape and shape != otherwise.shape:
             reserve(shape, then.dtype)
-    return np.where(condition, then, otherwise)
+    return choose(condition, then, otherwise)
 
 
 @kernel("ClipByValue", dtypes=NUMERIC)

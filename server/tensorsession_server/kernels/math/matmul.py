@@ -11,6 +11,7 @@ from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arithmetic import broadcast_shape, narrow, sum_dtype
 from tensorsession_server.kernels.arrays import widened, zeros
 from tensorsession_server.kernels.registry import NUMERIC, AnyArray, Array, kernel
+from tensorsession_server.kernels.threads import product
 from tensorsession_server.kernels.work import LARGE_BYTES, reserve
 
 
@@ -30,8 +31,9 @@ def multiply_matrices(x: Array, y: Array) -> Array:
     if math.prod(shape) * x.itemsize >= LARGE_BYTES:
         reserve(shape, sum_dtype(x.dtype))
     if y.ndim == 2 and x.ndim > 2:  # one large product is faster than many small ones
-        return narrow(widened(x).reshape(-1, x.shape[-1]) @ widened(y), x.dtype).reshape(shape)
-    return narrow(widened(x) @ widened(y), x.dtype)
+        rows = widened(x).reshape(-1, x.shape[-1])
+        return narrow(product(rows, widened(y), (len(rows), shape[-1])), x.dtype).reshape(shape)
+    return narrow(product(widened(x), widened(y), shape), x.dtype)
 
 
 @kernel("MatMul", dtypes=NUMERIC)

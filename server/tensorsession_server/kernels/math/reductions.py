@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import DType, dtype_name
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import divide_toward_zero, narrow, sum_dtype
+from tensorsession_server.kernels.arithmetic import divide_toward_zero, narrow, sum_dtype, sum_over
 from tensorsession_server.kernels.arrays import INT64, axis_in, scalar_int, widened
 from tensorsession_server.kernels.registry import BOOL, FLOAT, INTEGER, NUMERIC, REAL, SIGNED, Array, Index, kernel
 from tensorsession_server.kernels.work import reserve
@@ -22,25 +22,21 @@ _LEAST = {dtype: np.iinfo(dtype).min for dtype in INTEGER} | dict.fromkeys(FLOAT
 _GREATEST = {dtype: np.iinfo(dtype).max for dtype in INTEGER} | dict.fromkeys(FLOAT, math.inf)
 
 
-def _sum(x: Array, axes: tuple[int, ...]) -> Any:
-    return np.add.reduce(x, axes, x.dtype)
-
-
 def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     count = math.prod([x.shape[axis] for axis in axes])
     if x.dtype not in INTEGER:
-        return _sum(x, axes) / count
+        return sum_over(x, axes) / count
     total = np.add.reduce(x, axes, np.int64 if x.dtype in SIGNED else np.uint64)
     return divide_toward_zero(total, np.array(max(count, 1), total.dtype))
 
 
 def _euclidean_norm(x: Array, axes: tuple[int, ...]) -> Any:
-    squares = _sum(x * x.conjugate(), axes)
+    squares = sum_over(x * x.conjugate(), axes)
     return np.sqrt(squares.astype(np.float64) if x.dtype in INTEGER else squares)
 
 
 _REDUCERS: dict[str, tuple[Reducer, Collection[DType]]] = {
-    "Sum": (_sum, NUMERIC),
+    "Sum": (sum_over, NUMERIC),
     "Mean": (_mean, NUMERIC),
     "Prod": (lambda x, axes: np.multiply.reduce(x, axes, x.dtype), NUMERIC),
     "Max": (lambda x, axes: np.maximum.reduce(x, axes, initial=_LEAST[x.dtype]), REAL),

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import DType
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import divide_toward_zero, float_format, narrow, sum_dtype
+from tensorsession_server.kernels.arithmetic import combine_rows, divide_toward_zero, float_format, narrow, sum_dtype
 from tensorsession_server.kernels.arrays import reserve_result, scalar_int, widened, zeros
 from tensorsession_server.kernels.registry import FLOAT, HALF, INTEGER, NUMERIC, REAL, Array, Index, kernel
 from tensorsession_server.kernels.work import reserve
@@ -61,6 +61,10 @@ def _reduce_runs(reduction: _Reduction, rows: Array, sorted_ids: Array, count: i
 
 def _reduce_unsorted(reduction: _Reduction, rows: Array, ids: Array, count: int) -> Array:
     """Rows with a negative id are dropped."""
+    if reduction is _SUM and rows.size and ids.min() >= 0:
+        totals = zeros((count, *rows.shape[1:]), sum_dtype(rows.dtype))
+        combine_rows(np.add, totals, ids, widened(rows))
+        return narrow(totals, rows.dtype)
     order = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
     identity = np.array(reduction.identity(rows.dtype), rows.dtype)
     result = _reduce_runs(reduction, rows[order], ids[order], count, identity)

@@ -78,7 +78,8 @@ def reciprocal_square_root(x: Array) -> Array:
 
 @kernel("Sigmoid", dtypes=INEXACT)
 def sigmoid(x: Array) -> Array:
-    return narrow(np.reciprocal(1 + np.exp(-widened(x))), x.dtype)
+    total = 1 + np.exp(-widened(x))
+    return narrow(np.reciprocal(total) if x.dtype in COMPLEX else 1 / total, x.dtype)  # dividing is quicker
 
 
 @kernel("Round", dtypes=REAL, ufuncs=dict.fromkeys(FLOAT, np.rint))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import narrow, require_same_shape, sum_dtype
+from tensorsession_server.kernels.arithmetic import narrow, require_same_shape, sum_over
 from tensorsession_server.kernels.arrays import require_min_rank, reserve_result, widened
 from tensorsession_server.kernels.registry import FLOAT, NUMERIC, REAL, Array, DType, kernel
 
@@ -79,14 +79,9 @@ def bias_add(value: Array, bias: Array, *, data_format: Literal["NHWC", "NCHW"] 
 
 
 def sum_by_channel(value: Array, axis: int) -> Array:
-    """Sums over every other axis. One axis at a time, it is quicker, and rounds less, than NumPy's sum over all."""
+    """Sums over every other axis."""
     reserve_result(value.shape[axis : axis + 1], value.dtype)
-    dtype = sum_dtype(value.dtype)
-    if not value.size:
-        return np.zeros(value.shape[axis], dtype)
-    for _ in range(axis):
-        value = value.sum(axis=0, dtype=dtype)
-    total: Array = value.reshape(len(value), -1).sum(axis=1, dtype=dtype)
+    total: Array = sum_over(widened(value), [other for other in range(value.ndim) if other != axis])
     return total
 
 

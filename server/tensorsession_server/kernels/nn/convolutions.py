@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from tensorsession_server.kernels.nn.windows import Format2D, Format3D, Padding,
 from tensorsession_server.kernels.registry import FLOAT, Array, Index, kernel
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class _Op:
     strides: Sequence[int]
     dilations: Sequence[int] | None
@@ -55,6 +56,7 @@ class _Op:
     def _from_core(self, tensor: Array) -> Array:
         return tensor if self.data_format[-1] == "C" else np.moveaxis(tensor, -1, 1)
 
+    @functools.lru_cache(1024)  # noqa: B019 (an `_Op` is a few numbers)
     def _plan(
         self, input_shape: tuple[int, ...], filter_shape: tuple[int, ...], refusal: type[Error] = InvalidArgument
     ) -> tuple[Convolution | None, tuple[int, ...]]:

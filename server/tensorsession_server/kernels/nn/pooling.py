@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
@@ -13,6 +14,7 @@ from tensorsession.errors import InvalidArgument, Unimplemented
 from tensorsession_server.kernels.arithmetic import narrow
 from tensorsession_server.kernels.arrays import (
     along,
+    empty,
     expect_loop,
     full,
     per_axis,
@@ -31,8 +33,11 @@ from tensorsession_server.kernels.nn.windows import (
     slide,
 )
 from tensorsession_server.kernels.registry import FLOAT, REAL, Array, Index, kernel
+from tensorsession_server.kernels.threads import cut, share, threads_for
 
 _Implicit: TypeAlias = Literal["SAME", "VALID"]
+_PART_BYTES = 384 * 1024
+_EFFORT_PER_BYTE = 10
 
 
 class _Pooling:
@@ -93,32 +98,72 @@ class _Pooling:
         """As in TensorFlow, a NaN loses to any number, and no result is below the least finite one."""
         if self.is_empty:
             return zeros(self.output_shape, value.dtype)
-        maxima, least = widened(value), (ml_dtypes.finfo if value.dtype in FLOAT else np.iinfo)(value.dtype).min
-        for axis, window in reversed(self.passes):  # the early axes are the quick ones, and leave less for the rest
-            maxima = _fold(np.fmax, maxima, axis, window, least)
-        return narrow(maxima, value.dtype)
+        least = (ml_dtypes.finfo if value.dtype in FLOAT else np.iinfo)(value.dtype).min
+
+        def pool(maxima: Array) -> Array:
+            for axis, window in reversed(self.passes):  # the early axes are the quick ones, and leave less for the rest
+                maxima = _fold(np.fmax, maxima, axis, window, least)
+            return maxima
+
+        return narrow(_by_images(pool, self.output_shape, widened(value)), value.dtype)
 
     def maximum_gradient(self, value: Array, output: Array, grad: Array) -> Array:
         require_shape(output, self.output_shape, "orig_output")
         require_shape(grad, self.output_shape, "grad")
         if self.is_empty:
             return zeros(self.input_shape, grad.dtype)
-        spread = widened(grad)
+        tiles = all(w.size == w.stride and w.size * w.places == w.length for _, w in self.passes)
+        route = self._route_in_tiles if tiles and 0 < len(self.passes) < 4 else self._route
+        return narrow(_by_images(route, self.input_shape, widened(grad), widened(value)), grad.dtype)
+
+    def _route_in_tiles(self, grad: Array, value: Array) -> Array:
+        """When the windows just cover the input, each tap's elements can be gathered, so that every pass is long."""
+        sizes = [1] * value.ndim
+        for axis, window in self.passes:
+            sizes[axis] = window.size
+        split = [size for pair in zip(grad.shape, sizes, strict=True) for size in pair]
+        taps_first = [*range(1, len(split), 2), *range(0, len(split), 2)]
+        taps = value.reshape(split).transpose(taps_first).reshape(-1, *grad.shape)
+        won = taps == np.fmax.reduce(taps)
+        unmatched = ~won[0]
+        for matched in won[1:]:
+            matched &= unmatched
+            unmatched ^= matched
+        spread = np.empty(value.shape, grad.dtype)
+        spread.reshape(split).transpose(taps_first)[...] = _where(won, grad).reshape(*sizes, *grad.shape)
+        return spread
+
+    def _route(self, spread: Array, value: Array) -> Array:
         for axis, window, winners in reversed(self._winners(value)):
-            shares, spread = spread, zeros(_resized(spread.shape, axis, window.length), spread.dtype)
+            shares, spread = spread, np.zeros(_resized(spread.shape, axis, window.length), spread.dtype)
             for (places, elements), won in zip(_taps(axis, window), winners, strict=True):
                 spread[elements] += _where(won, shares[places])
-        return narrow(spread, grad.dtype)
+        return spread
 
     def _winners(self, value: Array) -> list[tuple[int, Window, Iterator[Array]]]:
         """For each pass, and each of its taps, the places at which that tap is the first to hold the maximum."""
         passes = []
-        value, least = widened(value), -np.inf if value.dtype in FLOAT else np.iinfo(value.dtype).min
+        least = -np.inf if value.dtype in FLOAT else np.iinfo(value.dtype).min
         for axis, window in self.passes:
             maxima = _fold(np.fmax, value, axis, window, least)
             passes.append((axis, window, _first_matches(value, maxima, axis, window)))
             value = maxima
         return passes
+
+
+def _by_images(function: Callable[..., Array], shape: tuple[int, ...], *batches: Array) -> Array:
+    """`function(*batches)`, which has that shape, on as many images at a time as stay in a core's cache."""
+    largest = max(batch.nbytes for batch in batches)
+    parts = cut(shape[0], -(-largest // _PART_BYTES))
+    if len(parts) == 1 or any(map(operator.gt, shape, batches[-1].shape)):  # padding can make a pass of any size
+        return function(*batches)
+    result = empty(shape, batches[0].dtype)
+
+    def apply(images: slice) -> None:
+        result[images] = function(*(batch[images] for batch in batches))
+
+    share(apply, parts, threads_for(largest * _EFFORT_PER_BYTE))
+    return result
 
 
 def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arithmetic import narrow, reserve_broadcast
+from tensorsession_server.kernels.arithmetic import narrow, reserve_broadcast, sum_over
 from tensorsession_server.kernels.array.gathering import check_indices
 from tensorsession_server.kernels.arrays import require_min_rank, require_rank, require_shape, widened, zeros
 from tensorsession_server.kernels.registry import FLOAT, Array, Index, kernel
@@ -16,7 +16,7 @@ def _exponentials(logits: Array) -> tuple[Array, Array, Array]:
     logits = widened(logits)
     shifted = logits - logits.max(axis=-1, keepdims=True)
     powers = np.exp(shifted)
-    return shifted, powers, powers.sum(axis=-1, keepdims=True)
+    return shifted, powers, sum_over(powers, [powers.ndim - 1])[..., None]
 
 
 @kernel("Softmax", dtypes=FLOAT)
@@ -25,8 +25,7 @@ def softmax(logits: Array) -> Array:
     if not logits.size:
         return logits
     _, powers, totals = _exponentials(logits)
-    powers /= totals
-    return narrow(powers, logits.dtype)
+    return narrow(powers / totals, logits.dtype)
 
 
 @kernel("LogSoftmax", dtypes=FLOAT)

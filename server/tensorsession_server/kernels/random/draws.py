@@ -17,6 +17,7 @@ from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.random import philox
 from tensorsession_server.kernels.random.philox import Philox
 from tensorsession_server.kernels.registry import FLOAT, INDEX, AnyArray, Array, Index, kernel
+from tensorsession_server.kernels.stateful.resources import at_end_of_run
 from tensorsession_server.kernels.work import compute, reserve
 
 Distribution: TypeAlias = Callable[[Philox, int, DType], Array]
@@ -29,6 +30,8 @@ _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 _BLOCKS_PER_VALUE = 256
 # A value takes about as long to draw as these bytes take to add.
 _WORK_PER_VALUE = 32
+_MOST_STOCKED = 32768
+_ROW_OVERHEAD = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,16 +116,66 @@ def _shuffle(value: Array) -> _Draw:
     return _Draw(make, value.size, (len(value) + 2) // 4)
 
 
-async def _advance(context: Context, node_name: str, seed: int, seed2: int, draw: _Draw) -> Array:
+def _take(context: Context, node_name: str, seed: int, seed2: int, blocks: int) -> Philox:
+    """The node's generator, which then moves on, so that concurrent runs get different numbers."""
     generators = context.session.private
     generator = generators.get(node_name)
     if not isinstance(generator, Philox):
         if seed == seed2 == 0:
             seed, seed2 = secrets.randbits(64), secrets.randbits(64)
         generator = Philox(seed % 2**64, seed2 % 2**64 << 64)
-    # Moving on before the work gives concurrent runs different numbers.
-    generators[node_name] = generator.skip(draw.blocks)
+    generators[node_name] = generator.skip(blocks)
+    return generator
+
+
+async def _advance(context: Context, node_name: str, seed: int, seed2: int, draw: _Draw) -> Array:
+    generator = _take(context, node_name, seed, seed2, draw.blocks)
     return await compute(context.session.account, draw.size * _WORK_PER_VALUE, lambda: draw.make(generator))
+
+
+class _Stock:
+    """The next draws of a node that draws a few numbers again and again in one run, as in a loop.
+
+    They are the numbers that it would have drawn one call at a time, for a small part of the cost.
+    """
+
+    def __init__(self, context: Context, key: str) -> None:
+        account, private = context.session.account, context.session.private
+        self._rows: list[Array] = []
+        self._next: tuple[int, int, int] | None = None
+        self._draws = 1
+        self._charged = 0
+
+        def drop() -> None:
+            private.pop(key, None)
+            account.refund(self._charged)
+
+        at_end_of_run(context, drop)
+        private[key] = self
+
+    def draw(self, context: Context, generator: Philox, count: int, dtype: DType, is_normal: bool) -> Array:
+        stride = count * _BLOCKS_PER_VALUE
+        if (generator.key, generator.counter, count) != self._next:
+            self._rows, self._draws = [], 1
+        if not self._rows:
+            size = self._draws * (count * dtype.itemsize + _ROW_OVERHEAD)
+            context.session.account.charge(size - self._charged)
+            self._charged = size
+            self._rows = list(philox.in_advance(generator, self._draws, stride, count, dtype, is_normal)[::-1])
+            self._draws = min(4 * self._draws, _MOST_STOCKED // max(count, _ROW_OVERHEAD))
+        self._next = generator.key, generator.counter + stride, count
+        return self._rows.pop().copy()
+
+
+def _from_numpy(distribution: Distribution) -> Distribution:
+    """Where no seed is given, any numbers will do, and NumPy's own generator makes many several times as quickly."""
+
+    def draw(generator: Philox, count: int, dtype: DType) -> Array:
+        source = np.random.Generator(np.random.SFC64([generator.key, generator.counter]))
+        values: Array = (source.standard_normal if distribution is philox.normal else source.random)(count, dtype)
+        return values
+
+    return draw
 
 
 def _from_seed(seed: Array) -> Philox:
@@ -151,7 +204,17 @@ def _register_stateful(op: str, distribution: Distribution) -> None:
     async def draw(
         context: Context, shape: Index, *, node_name: str, dtype: DType, seed: int = 0, seed2: int = 0
     ) -> Array:
-        return await _advance(context, node_name, seed, seed2, _tensor(distribution, shape, dtype, FLOAT))
+        request = _tensor(distribution, shape, dtype, FLOAT)
+        if distribution is not philox.truncated_normal and request.size:
+            if request.size <= _MOST_STOCKED // 4:
+                key = f"{node_name} stock"  # no node's name has a space
+                stock = context.session.private.get(key) or _Stock(context, key)
+                generator = _take(context, node_name, seed, seed2, request.blocks)
+                values = stock.draw(context, generator, request.size, dtype, distribution is philox.normal)
+                return values.reshape(shape.tolist())
+            if seed == seed2 == 0 and dtype in (FLOAT32, FLOAT64):
+                request = _tensor(_from_numpy(distribution), shape, dtype, FLOAT)
+        return await _advance(context, node_name, seed, seed2, request)
 
 
 def _register_stateless(op: str, distribution: Distribution, allowed: Collection[DType], default: DType) -> None:

@@ -15,13 +15,16 @@ from tensorsession._protocol.dtypes import DType
 from tensorsession_server.kernels.arithmetic import float_format
 from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64
 from tensorsession_server.kernels.registry import Array
+from tensorsession_server.kernels.threads import cut
 from tensorsession_server.resources import fields
 from tensorsession_server.resources.registry import Document, Resource, Source, Usage
 
-_MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
+_MULTIPLIERS = np.array(0xD2511F53, np.uint64), np.array(0xCD9E8D57, np.uint64)
+_LOW_HALF = np.array(0xFFFFFFFF, np.uint64)
 _KEY_STEPS = np.arange(10, dtype=np.uint32)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], np.uint32)
 # So many values are made at a time: their temporaries stay in the processor's cache, however large the draw.
-_PIECE = 32768
+_PIECE = 49152
+_FEW_WORDS = 32
 
 
 @dataclass(frozen=True)
@@ -50,19 +53,39 @@ class Philox(Resource, kind="generator"):
     def blocks_at(self, offsets: Array) -> Array:
         """A row of words for each uint64 offset from here."""
         high, low = map(np.uint64, divmod(self.counter, 2**64))
-        counters = np.empty((2, len(offsets)), np.uint64)
-        counters[0] = offsets + low
-        counters[1] = (counters[0] < low) + high
-        halves = counters.view(np.uint32)
-        even, odd = halves[:, 0::2], halves[:, 1::2]
-        for key in np.array([[self.key % 2**32], [self.key >> 32]], np.uint32) + _KEY_STEPS:
-            halves = (even * _MULTIPLIERS).view(np.uint32)[::-1]
-            even, odd = halves[:, 1::2] ^ odd ^ key, halves[:, 0::2]
-        blocks = np.empty((len(offsets), 4), np.uint32)
-        blocks[:, 0::2], blocks[:, 1::2] = even.T, odd.T
-        return blocks
+        # Words 0 and 2 are kept as uint64, so that their products have room. Words 1 and 3 are the low halves of the
+        # last products, and are read where they lie.
+        even, product, last = np.empty((3, 2, len(offsets)), np.uint64)
+        np.add(offsets, low, even[0])
+        np.add(even[0] < low, high, even[1])
+        np.right_shift(even, 32, last)
+        even &= _LOW_HALF
+        words = even.reshape(-1).view(np.uint32)[:-1]
+        for key in (np.array([[self.key % 2**32], [self.key >> 32]], np.uint32) + _KEY_STEPS).astype(np.uint64):
+            np.multiply(even[1], _MULTIPLIERS[1], product[0])
+            np.multiply(even[0], _MULTIPLIERS[0], product[1])
+            np.bitwise_xor(product.reshape(-1).view(np.uint32)[1:], last.reshape(-1).view(np.uint32)[:-1], words)
+            even ^= key
+            even &= _LOW_HALF
+            product, last = last, product
+        last <<= 32
+        blocks = np.empty((len(offsets), 2), np.uint64)
+        np.bitwise_or(even, last, blocks.T)
+        return blocks.view(np.uint32)
+
+    def _block(self, offset: int) -> tuple[int, int, int, int]:
+        """The same for one block, which Python's integers make sooner than NumPy can begin."""
+        counter, key0, key1 = self.counter + offset, self.key, self.key >> 32
+        a, b, c, d = (counter >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96))
+        for _ in range(10):
+            left, right = c * 0xCD9E8D57, a * 0xD2511F53
+            a, b, c, d = (left >> 32 ^ b ^ key0) & 0xFFFFFFFF, left, (right >> 32 ^ d ^ key1) & 0xFFFFFFFF, right
+            key0, key1 = key0 + 0x9E3779B9, key1 + 0xBB67AE85
+        return a, b & 0xFFFFFFFF, c, d & 0xFFFFFFFF
 
     def words(self, count: int) -> Array:
+        if count <= _FEW_WORDS:
+            return np.array([word for at in range(-(-count // 4)) for word in self._block(at)], np.uint32)[:count]
         return self.blocks_at(np.arange(-(-count // 4), dtype=np.uint64)).reshape(-1)[:count]
 
 
@@ -74,9 +97,9 @@ def _in_pieces(count: int, dtype: DType, make: Callable[[int, int], Array]) -> A
     """Joins the values of `make(first, blocks)`, where a block's worth of values is the unit of both."""
     values = np.empty(count, dtype)
     per_block = _per_block(dtype)
-    for start in range(0, count, _PIECE):
-        piece = values[start : start + _PIECE]
-        piece[:] = make(start // per_block, -(-len(piece) // per_block))[: len(piece)]
+    for part in cut(count, -(-count // _PIECE), per_block):
+        piece = values[part]
+        piece[:] = make(part.start // per_block, -(-len(piece) // per_block))[: len(piece)]
     return values
 
 
@@ -109,6 +132,14 @@ def uniform(generator: Philox, count: int, dtype: DType) -> Array:
 
 def normal(generator: Philox, count: int, dtype: DType) -> Array:
     return _fill(generator, count, dtype, _to_normal)
+
+
+def in_advance(generator: Philox, draws: int, stride: int, count: int, dtype: DType, is_normal: bool) -> Array:
+    """A row for each of several `uniform` or `normal` draws, whose places in the stream are `stride` blocks apart."""
+    blocks = np.arange(-(-count // _per_block(dtype)), dtype=np.uint64)
+    words = generator.blocks_at((np.arange(draws, dtype=np.uint64)[:, None] * stride + blocks).reshape(-1))
+    values = (_to_normal if is_normal else _to_uniform)(words.reshape(-1), dtype)
+    return values.reshape(draws, -1)[:, :count].astype(dtype, copy=False)
 
 
 def bits(generator: Philox, count: int, dtype: DType) -> Array:

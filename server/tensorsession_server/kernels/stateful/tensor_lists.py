@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -34,6 +35,38 @@ _MAX_LENGTH = 2**31 - 1
 # A run is charged for its large tensors, but not for small ones. A list of those checks its size at each such step.
 _CHECKED_GROWTH = 4 * 1024 * 1024
 _SMALL_BYTES = 64 * 1024
+_MOST_LINKED_ON_LOOP = 4096
+
+
+class _Pushed(TensorList):
+    """A list and one more element. A loop pushes all that its gradient will pop, and neither needs the tree."""
+
+    __slots__ = ("_tensors", "below", "footprint", "length", "nbytes", "top")
+    __setattr__ = object.__setattr__
+    length: int
+    nbytes: int
+
+    def __init__(self, below: TensorList, top: AnyArray) -> None:
+        self.dtype, self.element_shape, self.max_length = below.dtype, below.element_shape, below.max_length  # type: ignore[misc]
+        self.length, self.nbytes = below.length + 1, below.nbytes + top.nbytes
+        self.footprint: int = (below.footprint if type(below) is _Pushed else below.tensors.footprint) + top.nbytes
+        self.footprint += ENTRY_OVERHEAD
+        # None once it has its tree, or a chain of lists would keep a tree each.
+        self.below: TensorList | None = below
+        self.top = top
+
+    @property
+    def tensors(self) -> Tensors:
+        items: TensorList = self
+        changes: list[tuple[int, AnyArray]] = []
+        while type(items) is _Pushed and (below := items.below) is not None:
+            if len(changes) == _MOST_LINKED_ON_LOOP:
+                _reserve_entries(self.length)
+            changes.append((below.length, items.top))
+            items = below
+        if changes:
+            self._tensors, self.below = items.tensors.updated(self.length, changes), None
+        return self._tensors
 
 
 def _shape(element_shape: Index) -> Shape:
@@ -66,11 +99,15 @@ def _typed(thing: object, dtype: DType | None) -> TensorList:
 
 
 def _list(handle: AnyArray, dtype: DType | None = None) -> TensorList:
-    return _typed(unbox(handle, TensorList), dtype)
+    items = unbox(handle, TensorList)
+    return items if dtype is items.dtype else _typed(items, dtype)
+
+
+_fits = functools.lru_cache(256)(compatible)
 
 
 def _require_fit(items: TensorList, shape: tuple[int, ...]) -> None:
-    if not compatible(items.element_shape, shape):
+    if items.element_shape != shape and not _fits(items.element_shape, shape):
         raise InvalidArgument(f"the list's elements have shape {items.element_shape}, which {shape} does not fit")
 
 
@@ -143,7 +180,14 @@ def _with_element(items: TensorList, index: int, tensor: AnyArray) -> TensorList
 def _pushed(items: TensorList, tensor: AnyArray) -> TensorList:
     if 0 <= items.max_length <= items.length:
         raise InvalidArgument(f"the list is full: its max_num_elements is {items.max_length}")
-    return _with_element(items, items.length, tensor)
+    if tensor.dtype.hasobject or items.length == _MAX_LENGTH:
+        return _with_element(items, items.length, tensor)
+    _require_fit(items, tensor.shape)
+    pushed = _Pushed(items, tensor if tensor.base is None else kept(tensor))
+    size = pushed.footprint
+    if size % _CHECKED_GROWTH < tensor.nbytes + ENTRY_OVERHEAD and tensor.nbytes < _SMALL_BYTES:
+        reserve_bytes(size)
+    return pushed
 
 
 @kernel("TensorListPushBack", constant_time=True)
@@ -184,6 +228,8 @@ def pop_back(
     input_handle: AnyArray, element_shape: Index, *, element_dtype: DType | None = None
 ) -> tuple[AnyArray, AnyArray]:
     items = _list(input_handle, element_dtype)
+    if type(items) is _Pushed and (below := items.below) is not None:
+        return box(below, VARIANT), items.top
     if not items.length:
         raise InvalidArgument("cannot pop from an empty list")
     last = items.length - 1

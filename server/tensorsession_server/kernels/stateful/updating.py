@@ -18,6 +18,8 @@ from tensorsession_server.resources.variable import Variable, commit
 
 # Writing by index costs this many bytes' worth of plain arithmetic for each row, however short.
 _ROW_EFFORT = 512
+# An update of this much takes a millisecond or two, and a trip to the pool for each variable would add a third.
+_MOST_ON_LOOP = 6 * 1024 * 1024
 # Copying this much takes a few milliseconds.
 _MOST_WRITTEN_ON_LOOP = 16 * 1024 * 1024
 
@@ -91,7 +93,8 @@ async def edit_rows(
         change(places, *parts)
         return rows, parts
 
-    if work.LARGE_BYTES <= effort <= min(_MOST_WRITTEN_ON_LOOP, bytes_for(table_shape, dtype) // 4):
+    is_large = effort >= _MOST_ON_LOOP or indices.size * bytes_for(table_shape[1:], dtype) >= work.LARGE_BYTES
+    if is_large and effort <= min(_MOST_WRITTEN_ON_LOOP, bytes_for(table_shape, dtype) // 4):
         async with await _lock(variables):
             if _are_unshared(variables):
                 before = [variable.read() for variable in variables]
@@ -118,4 +121,4 @@ def _are_unshared(variables: Sequence[Variable]) -> bool:
 
 
 def _is_quick(variables: Sequence[Variable], effort: int) -> bool:
-    return effort < work.LARGE_BYTES and not any(variable.lock.locked() for variable in variables)
+    return effort < _MOST_ON_LOOP and not any(variable.lock.locked() for variable in variables)

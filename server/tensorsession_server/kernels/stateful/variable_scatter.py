@@ -9,7 +9,7 @@ import numpy as np
 from tensorsession._protocol.dtypes import kind_of
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels import work
-from tensorsession_server.kernels.arithmetic import divide_toward_zero
+from tensorsession_server.kernels.arithmetic import combine_rows, divide_toward_zero
 from tensorsession_server.kernels.array.gathering import BadIndicesPolicy, scatter_nd_into
 from tensorsession_server.kernels.array.slicing import assign_slice, strided_index
 from tensorsession_server.kernels.arrays import require_shape
@@ -51,7 +51,7 @@ def _scatter_rows(target: AnyArray, rows: Index, updates: AnyArray, combine: np.
         for positions in rounds(rows):
             target[rows[positions]] = divide_toward_zero(target[rows[positions]], updates[positions])
     else:
-        combine.at(target, rows, updates)
+        combine_rows(combine, target, rows, updates)
 
 
 async def _edit(

@@ -29,7 +29,7 @@ from tensorsession_server.resources.resource_name import ResourceName
 from tensorsession_server.resources.variable import ResourceVariable, Variable
 
 # The shared_name by which TensorFlow's client asks for a new variable each time.
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 @kernel("Variable", "VariableV2")
@@ -98,7 +98,7 @@ def assign(context: Context, ref: Variable, value: Array, *, validate_shape: boo
 
 @kernel("VarHandleOp")
 def variable_handle(context: Context, *, node_name: str, container: str = "", shared_name: str = "") -> AnyArray:
-    if shared_name == _ANONYMOUS:
+    if shared_name == ANONYMOUS:
         return handle_to(name_for_this_run(context, ResourceVariable, node_name))
     if max(len(container), len(shared_name)) > MAX_NAME_LENGTH:  # TensorFlow has no other rule for these names
         check_names(container, shared_name)
