@@ -4,7 +4,7 @@ from tensorsession import aio, errors, ops
 from tensorsession._graph.value import Value, keep, placeholder
 from tensorsession._handle import Handle
 from tensorsession._maps import StagingMap
-from tensorsession._models import Model
+from tensorsession._models import Model, ModelOutputs
 from tensorsession._protocol.credentials import Tls
 from tensorsession._protocol.nests import register_item_type
 from tensorsession._replay import ReplayBuffer
@@ -13,6 +13,7 @@ from tensorsession._results import (
     Batch,
     MapClearResult,
     MapStats,
+    ModelStats,
     NodeStats,
     ReplayStats,
     RunMetadata,
@@ -34,6 +35,8 @@ __all__ = [
     "MapClearResult",
     "MapStats",
     "Model",
+    "ModelOutputs",
+    "ModelStats",
     "NodeStats",
     "ReplayBuffer",
     "ReplayStats",

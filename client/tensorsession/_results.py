@@ -24,7 +24,11 @@ class RunResult:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeStats:
-    """One execution of a node. `held_bytes` is what the session held when it ended."""
+    """One execution of a node. `held_bytes` is what the session held when it ended.
+
+    Only a call of a model has the last three: the version that answered, the rows of the batch that the call was in,
+    and how long it waited for that batch to begin.
+    """
 
     name: str
     op: str
@@ -32,6 +36,9 @@ class NodeStats:
     duration_ns: int
     output_bytes: tuple[int, ...]
     held_bytes: int
+    model_version: int | None = None
+    batch_rows: int | None = None
+    queue_ns: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +65,8 @@ class RunMetadata:
             track = next((track for track, busy in enumerate(track_ends) if busy <= start), len(track_ends))
             track_ends[track : track + 1] = [end]
             details = {"op": node.op, "output_bytes": node.output_bytes}
+            if node.model_version is not None:
+                details |= {name: getattr(node, name) for name in ("model_version", "batch_rows", "queue_ns")}
             span = {"ts": start / 1000, "dur": node.duration_ns / 1000, "pid": 1, "tid": track + 1}
             events.append({"ph": "X", "name": node.name, "cat": node.op, **span, "args": details})
             events.append({"ph": "C", "name": "held", "ts": end / 1000, "pid": 1, "args": {"bytes": node.held_bytes}})
@@ -65,6 +74,7 @@ class RunMetadata:
 
 
 def _node(proto: run_metadata_pb2.NodeExecStats) -> NodeStats:
+    is_model = proto.HasField("model_version")
     return NodeStats(
         name=proto.node_name,
         op=proto.timeline_label.partition(" = ")[2].partition("(")[0],
@@ -72,6 +82,9 @@ def _node(proto: run_metadata_pb2.NodeExecStats) -> NodeStats:
         duration_ns=proto.all_end_rel_nanos or 1000 * proto.all_end_rel_micros,
         output_bytes=tuple(output.tensor_description.allocation_description.requested_bytes for output in proto.output),
         held_bytes=proto.held_bytes,
+        model_version=proto.model_version if is_model else None,
+        batch_rows=proto.batch_rows if is_model else None,
+        queue_ns=proto.queue_nanos if is_model else None,
     )
 
 
@@ -201,6 +214,28 @@ class TensorSpec:
 
     dtype: DType
     shape: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStats:
+    """A model's settings, and what it has done for all its users since it was loaded or the server started.
+
+    A setting is None while nobody has stated it. The totals count the calls that succeeded, and one that ran by itself
+    is a batch too. So the mean batch has `total_rows / total_batches` rows, and the mean call waited for
+    `queue_seconds / total_calls`. `restarts` counts the workers that were replaced after a crash or a hang.
+    """
+
+    shared_name: str
+    version: int
+    max_batch: int | None
+    max_delay: float | None
+    waiting_calls: int
+    total_calls: int
+    total_batches: int
+    total_rows: int
+    queue_seconds: float
+    run_seconds: float
+    restarts: int
 
 
 @dataclass(frozen=True, kw_only=True)

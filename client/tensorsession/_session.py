@@ -254,17 +254,25 @@ class Session(SessionBase):
         *,
         name: str | None = None,
         signature: str = "serving_default",
+        shared_name: str = "",
+        max_batch: int | None = None,
+        max_delay: float | None = None,
         timeout: float | None = None,
     ) -> Model:
         """Loads a model, which is shared with the tenant's other sessions that load the same one.
 
         `source` is the path or the bytes of an ONNX file here, which is sent. Or else `name` is that of a file in the
         server's `--model-dir`, such as "gpt2/model.onnx", or of a SavedModel's folder there. `signature` says which of
-        a SavedModel's functions to call.
+        a SavedModel's functions to call. A setting that is None is left to other loads; two that differ are an error.
+
+        shared_name: if a session has a model of this name, this shares it at its latest version, and needs no source.
+
+        max_batch: joins the calls of all its users along the first axis, into batches of up to this many rows.
+
+        max_delay: the seconds for which a call may wait for its batch to fill. Unless it is stated it is 0, and a batch
+        is what arrived while the last one ran.
         """
-        return Execution(self._pending).block(
-            _models.load(Model, self._client, _models.read_source(source), name, signature, timeout)
-        )
+        return Execution(self._pending).block(_models.load(Model, self._client, _models.read_source(source), locals()))
 
     def submit(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         """Starts a call without waiting for it, as in `session.submit(rollouts.put, 7, item)`.

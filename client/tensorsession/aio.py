@@ -98,11 +98,14 @@ class Session(_session.SessionBase):
         *,
         name: str | None = None,
         signature: str = "serving_default",
+        shared_name: str = "",
+        max_batch: int | None = None,
+        max_delay: float | None = None,
         timeout: float | None = None,
     ) -> Model:
         """As `tensorsession.Session.load_model`."""
         content = await asyncio.to_thread(_models.read_source, source)
-        return await Execution(self._pending).run(_models.load(Model, self._client, content, name, signature, timeout))
+        return await Execution(self._pending).run(_models.load(Model, self._client, content, locals()))
 
     async def close(self) -> None:
         """As `tensorsession.Session.close`."""

@@ -15,7 +15,7 @@ pytest.importorskip("tokenizers")
 pytestmark = pytest.mark.timeout(900)  # for the first download
 
 EXAMPLE = ROOT / "examples" / "onnx"
-PROMPT, COUNT = "The history of the telescope begins", 40
+REPOSITORY, PROMPT, COUNT = "distilbert/distilgpt2", "The history of the telescope begins", 40
 
 
 def download(repository, name):
@@ -25,19 +25,16 @@ def download(repository, name):
         pytest.skip(f"cannot download {repository}: {error.__cause__ or error}".splitlines()[0])
 
 
-@pytest.mark.parametrize(
-    ("repository", "file"), [("distilbert/distilgpt2", None), ("Xenova/distilgpt2", "onnx/decoder_model_merged.onnx")]
-)
-def test_text_generated_with_the_cache_in_handles_equals_onnx_runtimes(server, session, monkeypatch, repository, file):
+def test_text_generated_with_the_cache_in_handles_equals_onnx_runtimes(server, session, monkeypatch):
     from tokenizers import Tokenizer
 
     monkeypatch.syspath_prepend(EXAMPLE)
     from export_gpt2 import export
     from generate import empty_cache, generate, output_for, step_inputs
 
-    tokenizer = Tokenizer.from_file(download(repository, "tokenizer.json")).compile()
-    path = download(repository, file or "model.safetensors")
-    path = path if file else export(repository)
+    tokenizer = Tokenizer.from_file(download(REPOSITORY, "tokenizer.json")).compile()
+    download(REPOSITORY, "model.safetensors")
+    path = export(REPOSITORY)
     prompt = list(tokenizer.encode(PROMPT).ids)
     model = session.load_model(path)
 
@@ -61,6 +58,6 @@ def test_text_generated_with_the_cache_in_handles_equals_onnx_runtimes(server, s
     assert (stats.graph_nodes, stats.handles) == (nodes, len(cache))
     assert stats.session_held_bytes == sum(array.nbytes for array in cache.values())
 
-    flags = ["--target", server.target, "--repository", repository, *(["--file", file] if file else [])]
+    flags = ["--target", server.target]
     printed = subprocess.check_output([sys.executable, EXAMPLE / "generate.py", PROMPT, *flags], text=True)
     assert printed == tokenizer.decode(expected) + "\n"

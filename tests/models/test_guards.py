@@ -23,7 +23,7 @@ from support.onnx_models import (
 from support.restarts import StoringServer
 from support.servers import run_cli
 from tensorsession import errors
-from tensorsession_server.models import rehearsal
+from tensorsession_server.models.worker import model_file
 
 X = np.array([[1, 2, 3]], np.float32)
 MIB = 2**20
@@ -62,16 +62,13 @@ def forbidden_models():
         (giving_y(node("EPContext", [], ["y"], domain="com.microsoft", ep_cache_context="a.so")), [], "compiled code"),
         (giving_y(node("Op", [], ["y"], domain="ai.onnx.contrib")), [], "domain 'ai.onnx.contrib'"),
         (giving_y(node("Conv", [], ["y"], domain="com.microsoft.nchwc")), [shadowing], "domain"),
-        (giving_y(element=Type.STRING), [], "string"),
-        (giving_y(node("Cast", ["x"], ["s"], to=Type.STRING)), [], "string"),
-        (giving_y(node("Constant", [], ["s"], value_strings=["a"])), [], "string"),
     ]:
         yield model_of(main, functions=functions), objection
 
 
 def test_each_place_where_a_model_can_name_a_file_or_a_library_is_checked():
     for model, objection in forbidden_models():
-        assert objection in next(rehearsal.objections(model), "none"), model
+        assert objection in next(model_file.objections(model), "none"), model
 
 
 def test_a_clients_model_reads_no_file(start_server, tmp_path, monkeypatch):
@@ -104,9 +101,10 @@ def test_functions_of_a_models_own_are_allowed_but_outputs_must_be_tensors(sessi
 
 
 def test_a_model_that_asks_for_too_much_memory_is_refused(start_server):
-    server = start_server("--max-memory", "256MiB", "--max-model-memory", "32MiB")
+    server = start_server("--max-memory", "512MiB", "--max-model-memory", "32MiB")
     with ts.connect(server.target) as session:
         model = session.load_model(filler().SerializeToString())
+        ballast = session.put(np.zeros(256 * MIB - session.stats().model_bytes, np.uint8))
 
         def fill(size):
             return session.run([ts.keep(model(size=[size // 4])["ones"])]).outputs[0]
@@ -115,11 +113,11 @@ def test_a_model_that_asks_for_too_much_memory_is_refused(start_server):
             with pytest.raises(errors.ResourceExhausted, match="raise --max-model-memory"):
                 fill(size)
         kept = [fill(8 * MIB) for _ in range(26)]  # far more than the model's own memory holds
-        assert session.stats().held_bytes == 208 * MIB
+        assert session.stats().held_bytes == 208 * MIB + ballast.shape[0]
         kept.append(session.put(np.zeros(20 * MIB, np.uint8)))
         with pytest.raises(errors.ResourceExhausted, match="sets aside --max-model-memory"):
             fill(4)
-        del kept[1:]
+        del kept[1:], ballast
 
         if os.path.exists("/proc/self/statm"):
             folded = filler()  # a constant size makes ONNX Runtime compute it during the load

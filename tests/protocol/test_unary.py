@@ -72,7 +72,7 @@ def test_every_call_works_unary_with_no_graph(raw):
     assert status_of(raw.refused("Snapshot")) == ("FAILED_PRECONDITION", "NO_STATE_DIR")
     call("CloseSession", **own)
     # tests/models makes the calls on models, which need an extra.
-    assert set(CALLS) - made == {"LoadModel", "Snapshot", "Stream", "UnloadModel"}
+    assert set(CALLS) - made == {"LoadModel", "ModelStats", "Snapshot", "Stream", "UnloadModel", "UpdateModel"}
 
 
 def test_health_and_reflection_answer(raw):

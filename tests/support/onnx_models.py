@@ -51,3 +51,38 @@ def filler():
     one = onnx.numpy_helper.from_array(np.ones(1, np.float32))
     nodes = [node("ConstantOfShape", ["size"], ["ones"], value=one), node("ReduceMax", ["ones"], ["largest"])]
     return model_of(graph(nodes, [tensor("size", [1], Type.INT64)], [tensor("ones"), tensor("largest")]))
+
+
+def troublemaker():
+    """y = a / b, a row at a time. If any `a` is 2**30 or more, it first loops for ever.
+
+    Dividing by 0 is an error, and dividing the least int32 by -1 crashes ONNX Runtime on x86.
+    """
+    turns = [
+        node("ReduceMax", ["a"], ["largest"], keepdims=0),
+        node("Cast", ["largest"], ["wide"], to=Type.INT64),
+        node("Div", ["wide", "threshold"], ["over"]),
+        node("Mul", ["over", "very_many"], ["steps"]),
+    ]
+    counting = counter().graph
+    result = [node("Cast", ["count"], ["whole"], to=Type.INT32), node("Add", ["a", "whole"], ["later"])]
+    nodes = [*turns, *counting.node, *result, node("Div", ["later", "b"], ["y"])]
+    inputs, outputs = [tensor(name, ["rows"], Type.INT32) for name in "ab"], [tensor("y", ["rows"], Type.INT32)]
+    numbers = {"zero": np.float32(0), "one": np.float32(1), "threshold": 2**30, "very_many": 2**40}
+    return model_of(graph(nodes, inputs, outputs, **numbers))
+
+
+ENDLESS, FAILING, CRASHING = {"a": [2**30], "b": [1]}, {"a": [1], "b": [0]}, {"a": [-(2**31)], "b": [-1]}
+
+
+def appender():
+    """`longer` is `history` with `x` after it, as a key-value cache grows. `positive` has what is over 0 in `x`."""
+    nodes = [
+        node("Concat", ["history", "x"], ["longer"], axis=1),
+        node("Greater", ["x", "zero"], ["wanted"]),
+        node("Reshape", ["wanted", "flat"], ["mask"]),
+        node("Compress", ["x", "mask"], ["positive"]),
+    ]
+    inputs = [tensor("history", ["rows", "past"]), tensor("x", ["rows", "new"])]
+    outputs = [tensor("longer", ["rows", "total"]), tensor("positive", ["some"])]
+    return model_of(graph(nodes, inputs, outputs, zero=np.float32(0), flat=[-1]))

@@ -230,11 +230,17 @@ class Snapshot(Message):
 
 # Models
 
+# As the last of CallModel's output_names, it asks for the number of the version that answered.
+MODEL_VERSION = "@version"
+
 
 class LoadModel(Message):
     content: Tensor | None = None
     name: str | None = None
     signature: str = ""
+    shared_name: str = ""
+    max_batch: UInt32 | None = None
+    max_delay: Seconds | None = None
 
 
 class ModelTensor(Message):
@@ -247,6 +253,60 @@ class LoadedModel(Message):
     model: str
     inputs: list[ModelTensor]
     outputs: list[ModelTensor]
+
+
+class UpdateModel(Message):
+    model: str
+    content: Tensor | None = None
+    name: str | None = None
+
+
+class UpdatedModel(Message):
+    version: int
+
+
+class GetModelStats(Message):
+    model: str
+
+
+class ModelStats(Message):
+    shared_name: str
+    version: int
+    max_batch: int | None
+    max_delay: float | None
+    waiting_calls: int
+    total_calls: int
+    total_batches: int
+    total_rows: int
+    queue_seconds: float
+    run_seconds: float
+    restarts: int
+
+
+class DescribedModel(Message):
+    stats: ModelStats
+
+
+class ModelStep(Message):
+    action: Int32 = 0
+    model: str = ""
+    update: str = ""
+    content: Tensor | None = None
+    name: str | None = None
+    version: UInt32 = 0
+
+
+class ModelBatching(Message):
+    signature: str
+    max_batch: int | None
+    max_delay: float | None
+
+
+class ModelCopy(Message):
+    stats: ModelStats | None = None
+    content: Tensor | None = None
+    name: str | None = None
+    batching: list[ModelBatching] = []
 
 
 class UnloadModel(Message):
@@ -742,6 +802,7 @@ class ListedModel(Message):
     sessions: int
     calls: int
     age_seconds: float
+    stats: ModelStats | None = None
 
 
 class ListedResource(Message):

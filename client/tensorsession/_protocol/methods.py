@@ -148,6 +148,10 @@ METHODS = (
     Method("ReplayDelete", m.ReplayDelete, m.Deleted, Route.EMPTY, changes_state=True),
     Method("ReplayWeigh", m.ReplayWeigh, m.Weight, Route.REPLAY, waits=True),
     Method("ReplayPace", m.ReplayPace, m.Done, Route.REPLAY, changes_state=True, waits=True),
+
+    Method("UpdateModel", m.UpdateModel, m.UpdatedModel, changes_state=True, waits=True),
+    Method("ModelStats", m.GetModelStats, m.DescribedModel),
+    Method("ModelStep", m.ModelStep, m.ModelCopy, Route.HERE, changes_state=True),
 )
 # fmt: on
 METHOD_OF: dict[type, Method] = {method.request: method for method in METHODS}

@@ -1,3 +1,4 @@
+from tensorsession.v1 import model_pb2 as _model_pb2
 from tensorsession.v1 import replay_pb2 as _replay_pb2
 from tensorsession.v1 import staging_map_pb2 as _staging_map_pb2
 from google.protobuf.internal import containers as _containers
@@ -81,20 +82,22 @@ class ListedMap(_message.Message):
     def __init__(self, stats: _Optional[_Union[_staging_map_pb2.MapStats, _Mapping]] = ..., session: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...
 
 class ListedModel(_message.Message):
-    __slots__ = ("label", "name", "held_bytes", "sessions", "calls", "age_seconds")
+    __slots__ = ("label", "name", "held_bytes", "sessions", "calls", "age_seconds", "stats")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
     label: str
     name: str
     held_bytes: int
     sessions: int
     calls: int
     age_seconds: float
-    def __init__(self, label: _Optional[str] = ..., name: _Optional[str] = ..., held_bytes: _Optional[int] = ..., sessions: _Optional[int] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+    stats: _model_pb2.ModelStats
+    def __init__(self, label: _Optional[str] = ..., name: _Optional[str] = ..., held_bytes: _Optional[int] = ..., sessions: _Optional[int] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ..., stats: _Optional[_Union[_model_pb2.ModelStats, _Mapping]] = ...) -> None: ...
 
 class ListedWait(_message.Message):
     __slots__ = ("session", "producer", "kind", "container", "name", "key", "age_seconds", "cause")

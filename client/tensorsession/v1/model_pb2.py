@@ -27,7 +27,7 @@ from tensorsession.v1 import call_pb2 as tensorsession_dot_v1_dot_call__pb2
 from tensorsession.v1 import tensor_pb2 as tensorsession_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorsession/v1/model.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1dtensorsession/v1/tensor.proto\"\xdc\x01\n\x10LoadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x30\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProtoH\x00\x12\x0e\n\x04name\x18\x03 \x01(\tH\x00\x12\x11\n\tsignature\x18\x04 \x01(\t\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x08\n\x06source\"y\n\x0bModelTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05\x64type\x18\x02 \x01(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x31\n\x05shape\x18\x03 \x01(\x0b\x32\".tensorsession.v1.TensorShapeProto\"\x90\x01\n\x11LoadModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x06inputs\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12.\n\x07outputs\x18\x03 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"b\n\x12UnloadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"$\n\x13UnloadModelResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorsession/v1/model.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\x1dtensorsession/v1/tensor.proto\"\xc5\x02\n\x10LoadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x30\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProtoH\x00\x12\x0e\n\x04name\x18\x03 \x01(\tH\x00\x12\x11\n\tsignature\x18\x04 \x01(\t\x12\x13\n\x0bshared_name\x18\x05 \x01(\t\x12\x16\n\tmax_batch\x18\x06 \x01(\rH\x01\x88\x01\x01\x12,\n\tmax_delay\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x08\n\x06sourceB\x0c\n\n_max_batch\"y\n\x0bModelTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05\x64type\x18\x02 \x01(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x31\n\x05shape\x18\x03 \x01(\x0b\x32\".tensorsession.v1.TensorShapeProto\"\x90\x01\n\x11LoadModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12-\n\x06inputs\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12.\n\x07outputs\x18\x03 \x03(\x0b\x32\x1d.tensorsession.v1.ModelTensor\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"b\n\x12UnloadModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"$\n\x13UnloadModelResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xda\x01\n\x12UpdateModelRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x30\n\x07\x63ontent\x18\x03 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProtoH\x00\x12\x0e\n\x04name\x18\x04 \x01(\tH\x00\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x08\n\x06source\"5\n\x13UpdateModelResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"6\n\x11ModelStatsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\x9b\x02\n\nModelStats\x12\x13\n\x0bshared_name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x16\n\tmax_batch\x18\x03 \x01(\rH\x00\x88\x01\x01\x12,\n\tmax_delay\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rwaiting_calls\x18\x05 \x01(\x04\x12\x13\n\x0btotal_calls\x18\x06 \x01(\x04\x12\x15\n\rtotal_batches\x18\x07 \x01(\x04\x12\x12\n\ntotal_rows\x18\x08 \x01(\x04\x12\x15\n\rqueue_seconds\x18\t \x01(\x01\x12\x13\n\x0brun_seconds\x18\n \x01(\x01\x12\x10\n\x08restarts\x18\x0b \x01(\x04\x42\x0c\n\n_max_batch\"P\n\x12ModelStatsResponse\x12+\n\x05stats\x18\x01 \x01(\x0b\x32\x1c.tensorsession.v1.ModelStats\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xe8\x01\n\x10ModelStepRequest\x12-\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x1d.tensorsession.v1.ModelAction\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06update\x18\x03 \x01(\t\x12\x30\n\x07\x63ontent\x18\x04 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProtoH\x00\x12\x0e\n\x04name\x18\x05 \x01(\tH\x00\x12\x0f\n\x07version\x18\x06 \x01(\r\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x08\n\x06source\"v\n\rModelBatching\x12\x11\n\tsignature\x18\x01 \x01(\t\x12\x16\n\tmax_batch\x18\x02 \x01(\rH\x00\x88\x01\x01\x12,\n\tmax_delay\x18\x03 \x01(\x0b\x32\x19.google.protobuf.DurationB\x0c\n\n_max_batch\"\xce\x01\n\x11ModelStepResponse\x12+\n\x05stats\x18\x01 \x01(\x0b\x32\x1c.tensorsession.v1.ModelStats\x12\x30\n\x07\x63ontent\x18\x02 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProtoH\x00\x12\x0e\n\x04name\x18\x03 \x01(\tH\x00\x12\x31\n\x08\x62\x61tching\x18\x04 \x03(\x0b\x32\x1f.tensorsession.v1.ModelBatching\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\x42\x08\n\x06source*\x90\x01\n\x0bModelAction\x12\x1c\n\x18MODEL_ACTION_UNSPECIFIED\x10\x00\x12\x16\n\x12MODEL_ACTION_FETCH\x10\x01\x12\x18\n\x14MODEL_ACTION_PREPARE\x10\x02\x12\x17\n\x13MODEL_ACTION_COMMIT\x10\x03\x12\x18\n\x14MODEL_ACTION_DISCARD\x10\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,14 +35,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorsession.v1.model_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z tensorsession/v1;tensorsessionv1'
+  _globals['_MODELACTION']._serialized_start=2143
+  _globals['_MODELACTION']._serialized_end=2287
   _globals['_LOADMODELREQUEST']._serialized_start=143
-  _globals['_LOADMODELREQUEST']._serialized_end=363
-  _globals['_MODELTENSOR']._serialized_start=365
-  _globals['_MODELTENSOR']._serialized_end=486
-  _globals['_LOADMODELRESPONSE']._serialized_start=489
-  _globals['_LOADMODELRESPONSE']._serialized_end=633
-  _globals['_UNLOADMODELREQUEST']._serialized_start=635
-  _globals['_UNLOADMODELREQUEST']._serialized_end=733
-  _globals['_UNLOADMODELRESPONSE']._serialized_start=735
-  _globals['_UNLOADMODELRESPONSE']._serialized_end=771
+  _globals['_LOADMODELREQUEST']._serialized_end=468
+  _globals['_MODELTENSOR']._serialized_start=470
+  _globals['_MODELTENSOR']._serialized_end=591
+  _globals['_LOADMODELRESPONSE']._serialized_start=594
+  _globals['_LOADMODELRESPONSE']._serialized_end=738
+  _globals['_UNLOADMODELREQUEST']._serialized_start=740
+  _globals['_UNLOADMODELREQUEST']._serialized_end=838
+  _globals['_UNLOADMODELRESPONSE']._serialized_start=840
+  _globals['_UNLOADMODELRESPONSE']._serialized_end=876
+  _globals['_UPDATEMODELREQUEST']._serialized_start=879
+  _globals['_UPDATEMODELREQUEST']._serialized_end=1097
+  _globals['_UPDATEMODELRESPONSE']._serialized_start=1099
+  _globals['_UPDATEMODELRESPONSE']._serialized_end=1152
+  _globals['_MODELSTATSREQUEST']._serialized_start=1154
+  _globals['_MODELSTATSREQUEST']._serialized_end=1208
+  _globals['_MODELSTATS']._serialized_start=1211
+  _globals['_MODELSTATS']._serialized_end=1494
+  _globals['_MODELSTATSRESPONSE']._serialized_start=1496
+  _globals['_MODELSTATSRESPONSE']._serialized_end=1576
+  _globals['_MODELSTEPREQUEST']._serialized_start=1579
+  _globals['_MODELSTEPREQUEST']._serialized_end=1811
+  _globals['_MODELBATCHING']._serialized_start=1813
+  _globals['_MODELBATCHING']._serialized_end=1931
+  _globals['_MODELSTEPRESPONSE']._serialized_start=1934
+  _globals['_MODELSTEPRESPONSE']._serialized_end=2140
 # @@protoc_insertion_point(module_scope)

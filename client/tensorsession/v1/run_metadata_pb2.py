@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tensorsession.v1 import tensor_pb2 as tensorsession_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#tensorsession/v1/run_metadata.proto\x12\x10tensorsession.v1\x1a\x1dtensorsession/v1/tensor.proto\"8\n\nRunOptions\x12\x13\n\x0btrace_level\x18\x01 \x01(\x05\x12\x15\n\rtimeout_in_ms\x18\x02 \x01(\x03\">\n\x0bRunMetadata\x12/\n\nstep_stats\x18\x01 \x01(\x0b\x32\x1b.tensorsession.v1.StepStats\"A\n\tStepStats\x12\x34\n\tdev_stats\x18\x01 \x03(\x0b\x32!.tensorsession.v1.DeviceStepStats\"V\n\x0f\x44\x65viceStepStats\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x33\n\nnode_stats\x18\x02 \x03(\x0b\x32\x1f.tensorsession.v1.NodeExecStats\"\x9f\x02\n\rNodeExecStats\x12\x11\n\tnode_name\x18\x01 \x01(\t\x12\x18\n\x10\x61ll_start_micros\x18\x02 \x01(\x03\x12\x1b\n\x13op_start_rel_micros\x18\x03 \x01(\x03\x12\x19\n\x11op_end_rel_micros\x18\x04 \x01(\x03\x12\x1a\n\x12\x61ll_end_rel_micros\x18\x05 \x01(\x03\x12,\n\x06output\x18\x07 \x03(\x0b\x32\x1c.tensorsession.v1.NodeOutput\x12\x16\n\x0etimeline_label\x18\x08 \x01(\t\x12\x17\n\x0f\x61ll_start_nanos\x18\r \x01(\x03\x12\x19\n\x11\x61ll_end_rel_nanos\x18\x10 \x01(\x03\x12\x13\n\nheld_bytes\x18\xe8\x07 \x01(\x03\"[\n\nNodeOutput\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12?\n\x12tensor_description\x18\x03 \x01(\x0b\x32#.tensorsession.v1.TensorDescription\"\xba\x01\n\x11TensorDescription\x12)\n\x05\x64type\x18\x01 \x01(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x31\n\x05shape\x18\x02 \x01(\x0b\x32\".tensorsession.v1.TensorShapeProto\x12G\n\x16\x61llocation_description\x18\x04 \x01(\x0b\x32\'.tensorsession.v1.AllocationDescription\"H\n\x15\x41llocationDescription\x12\x17\n\x0frequested_bytes\x18\x01 \x01(\x03\x12\x16\n\x0e\x61llocator_name\x18\x03 \x01(\tB$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#tensorsession/v1/run_metadata.proto\x12\x10tensorsession.v1\x1a\x1dtensorsession/v1/tensor.proto\"8\n\nRunOptions\x12\x13\n\x0btrace_level\x18\x01 \x01(\x05\x12\x15\n\rtimeout_in_ms\x18\x02 \x01(\x03\">\n\x0bRunMetadata\x12/\n\nstep_stats\x18\x01 \x01(\x0b\x32\x1b.tensorsession.v1.StepStats\"A\n\tStepStats\x12\x34\n\tdev_stats\x18\x01 \x03(\x0b\x32!.tensorsession.v1.DeviceStepStats\"V\n\x0f\x44\x65viceStepStats\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x33\n\nnode_stats\x18\x02 \x03(\x0b\x32\x1f.tensorsession.v1.NodeExecStats\"\xa2\x03\n\rNodeExecStats\x12\x11\n\tnode_name\x18\x01 \x01(\t\x12\x18\n\x10\x61ll_start_micros\x18\x02 \x01(\x03\x12\x1b\n\x13op_start_rel_micros\x18\x03 \x01(\x03\x12\x19\n\x11op_end_rel_micros\x18\x04 \x01(\x03\x12\x1a\n\x12\x61ll_end_rel_micros\x18\x05 \x01(\x03\x12,\n\x06output\x18\x07 \x03(\x0b\x32\x1c.tensorsession.v1.NodeOutput\x12\x16\n\x0etimeline_label\x18\x08 \x01(\t\x12\x17\n\x0f\x61ll_start_nanos\x18\r \x01(\x03\x12\x19\n\x11\x61ll_end_rel_nanos\x18\x10 \x01(\x03\x12\x13\n\nheld_bytes\x18\xe8\x07 \x01(\x03\x12\x1b\n\rmodel_version\x18\xe9\x07 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\nbatch_rows\x18\xea\x07 \x01(\x03H\x01\x88\x01\x01\x12\x19\n\x0bqueue_nanos\x18\xeb\x07 \x01(\x03H\x02\x88\x01\x01\x42\x10\n\x0e_model_versionB\r\n\x0b_batch_rowsB\x0e\n\x0c_queue_nanos\"[\n\nNodeOutput\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12?\n\x12tensor_description\x18\x03 \x01(\x0b\x32#.tensorsession.v1.TensorDescription\"\xba\x01\n\x11TensorDescription\x12)\n\x05\x64type\x18\x01 \x01(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x31\n\x05shape\x18\x02 \x01(\x0b\x32\".tensorsession.v1.TensorShapeProto\x12G\n\x16\x61llocation_description\x18\x04 \x01(\x0b\x32\'.tensorsession.v1.AllocationDescription\"H\n\x15\x41llocationDescription\x12\x17\n\x0frequested_bytes\x18\x01 \x01(\x03\x12\x16\n\x0e\x61llocator_name\x18\x03 \x01(\tB$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,11 +42,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEVICESTEPSTATS']._serialized_start=277
   _globals['_DEVICESTEPSTATS']._serialized_end=363
   _globals['_NODEEXECSTATS']._serialized_start=366
-  _globals['_NODEEXECSTATS']._serialized_end=653
-  _globals['_NODEOUTPUT']._serialized_start=655
-  _globals['_NODEOUTPUT']._serialized_end=746
-  _globals['_TENSORDESCRIPTION']._serialized_start=749
-  _globals['_TENSORDESCRIPTION']._serialized_end=935
-  _globals['_ALLOCATIONDESCRIPTION']._serialized_start=937
-  _globals['_ALLOCATIONDESCRIPTION']._serialized_end=1009
+  _globals['_NODEEXECSTATS']._serialized_end=784
+  _globals['_NODEOUTPUT']._serialized_start=786
+  _globals['_NODEOUTPUT']._serialized_end=877
+  _globals['_TENSORDESCRIPTION']._serialized_start=880
+  _globals['_TENSORDESCRIPTION']._serialized_end=1066
+  _globals['_ALLOCATIONDESCRIPTION']._serialized_start=1068
+  _globals['_ALLOCATIONDESCRIPTION']._serialized_end=1140
 # @@protoc_insertion_point(module_scope)

@@ -36,7 +36,7 @@ class DeviceStepStats(_message.Message):
     def __init__(self, device: _Optional[str] = ..., node_stats: _Optional[_Iterable[_Union[NodeExecStats, _Mapping]]] = ...) -> None: ...
 
 class NodeExecStats(_message.Message):
-    __slots__ = ("node_name", "all_start_micros", "op_start_rel_micros", "op_end_rel_micros", "all_end_rel_micros", "output", "timeline_label", "all_start_nanos", "all_end_rel_nanos", "held_bytes")
+    __slots__ = ("node_name", "all_start_micros", "op_start_rel_micros", "op_end_rel_micros", "all_end_rel_micros", "output", "timeline_label", "all_start_nanos", "all_end_rel_nanos", "held_bytes", "model_version", "batch_rows", "queue_nanos")
     NODE_NAME_FIELD_NUMBER: _ClassVar[int]
     ALL_START_MICROS_FIELD_NUMBER: _ClassVar[int]
     OP_START_REL_MICROS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,9 @@ class NodeExecStats(_message.Message):
     ALL_START_NANOS_FIELD_NUMBER: _ClassVar[int]
     ALL_END_REL_NANOS_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_NANOS_FIELD_NUMBER: _ClassVar[int]
     node_name: str
     all_start_micros: int
     op_start_rel_micros: int
@@ -57,7 +60,10 @@ class NodeExecStats(_message.Message):
     all_start_nanos: int
     all_end_rel_nanos: int
     held_bytes: int
-    def __init__(self, node_name: _Optional[str] = ..., all_start_micros: _Optional[int] = ..., op_start_rel_micros: _Optional[int] = ..., op_end_rel_micros: _Optional[int] = ..., all_end_rel_micros: _Optional[int] = ..., output: _Optional[_Iterable[_Union[NodeOutput, _Mapping]]] = ..., timeline_label: _Optional[str] = ..., all_start_nanos: _Optional[int] = ..., all_end_rel_nanos: _Optional[int] = ..., held_bytes: _Optional[int] = ...) -> None: ...
+    model_version: int
+    batch_rows: int
+    queue_nanos: int
+    def __init__(self, node_name: _Optional[str] = ..., all_start_micros: _Optional[int] = ..., op_start_rel_micros: _Optional[int] = ..., op_end_rel_micros: _Optional[int] = ..., all_end_rel_micros: _Optional[int] = ..., output: _Optional[_Iterable[_Union[NodeOutput, _Mapping]]] = ..., timeline_label: _Optional[str] = ..., all_start_nanos: _Optional[int] = ..., all_end_rel_nanos: _Optional[int] = ..., held_bytes: _Optional[int] = ..., model_version: _Optional[int] = ..., batch_rows: _Optional[int] = ..., queue_nanos: _Optional[int] = ...) -> None: ...
 
 class NodeOutput(_message.Message):
     __slots__ = ("slot", "tensor_description")

@@ -110,6 +110,16 @@ class SessionServiceStub(object):
                 request_serializer=tensorsession_dot_v1_dot_model__pb2.LoadModelRequest.SerializeToString,
                 response_deserializer=tensorsession_dot_v1_dot_model__pb2.LoadModelResponse.FromString,
                 _registered_method=True)
+        self.UpdateModel = channel.unary_unary(
+                '/tensorsession.v1.SessionService/UpdateModel',
+                request_serializer=tensorsession_dot_v1_dot_model__pb2.UpdateModelRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_model__pb2.UpdateModelResponse.FromString,
+                _registered_method=True)
+        self.ModelStats = channel.unary_unary(
+                '/tensorsession.v1.SessionService/ModelStats',
+                request_serializer=tensorsession_dot_v1_dot_model__pb2.ModelStatsRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_model__pb2.ModelStatsResponse.FromString,
+                _registered_method=True)
         self.UnloadModel = channel.unary_unary(
                 '/tensorsession.v1.SessionService/UnloadModel',
                 request_serializer=tensorsession_dot_v1_dot_model__pb2.UnloadModelRequest.SerializeToString,
@@ -379,6 +389,21 @@ class SessionServiceServicer(object):
     def LoadModel(self, request, context):
         """Loads an ONNX model, for the op CallModel. INVALID_ARGUMENT: it is corrupt, or a client may not send it.
         NOT_FOUND: no file has that name. FAILED_PRECONDITION: the server is not set up for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateModel(self, request, context):
+        """Replaces a model's weights for all its users, between two batches. If it fails, they keep the old ones.
+        INVALID_ARGUMENT: as for LoadModel, or the new version's inputs or outputs differ.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ModelStats(self, request, context):
+        """Says which version a model has, and how its calls were batched. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -696,6 +721,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.LoadModel,
                     request_deserializer=tensorsession_dot_v1_dot_model__pb2.LoadModelRequest.FromString,
                     response_serializer=tensorsession_dot_v1_dot_model__pb2.LoadModelResponse.SerializeToString,
+            ),
+            'UpdateModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateModel,
+                    request_deserializer=tensorsession_dot_v1_dot_model__pb2.UpdateModelRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_model__pb2.UpdateModelResponse.SerializeToString,
+            ),
+            'ModelStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.ModelStats,
+                    request_deserializer=tensorsession_dot_v1_dot_model__pb2.ModelStatsRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_model__pb2.ModelStatsResponse.SerializeToString,
             ),
             'UnloadModel': grpc.unary_unary_rpc_method_handler(
                     servicer.UnloadModel,
@@ -1224,6 +1259,60 @@ class SessionService(object):
             '/tensorsession.v1.SessionService/LoadModel',
             tensorsession_dot_v1_dot_model__pb2.LoadModelRequest.SerializeToString,
             tensorsession_dot_v1_dot_model__pb2.LoadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/UpdateModel',
+            tensorsession_dot_v1_dot_model__pb2.UpdateModelRequest.SerializeToString,
+            tensorsession_dot_v1_dot_model__pb2.UpdateModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ModelStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/ModelStats',
+            tensorsession_dot_v1_dot_model__pb2.ModelStatsRequest.SerializeToString,
+            tensorsession_dot_v1_dot_model__pb2.ModelStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -93,6 +93,14 @@ def _gather(kind: Any, flags: dict[str, Any]) -> Any:
     show_default=True,
     help="Threads of each model. 0: one for each processor.",
 )
+@setting(
+    "--max-model-queue",
+    type=click.IntRange(1),
+    metavar="COUNT",
+    default="4096",
+    show_default=True,
+    help="Calls that may wait for the batches of one model.",
+)
 @click.option("--json", "announce_as_json", is_flag=True, help='When ready, print {"listening": "HOST:PORT"}.')
 @_limit_flags
 def serve(**flags: Any) -> None:

@@ -188,7 +188,7 @@ class Dataflow:
         name = step.operation.name
         scope = name.removesuffix(step.node.name)
         sources = [f"{scope}{source}:{port}" if port else scope + source for source, port in step.node.inputs]
-        self._run.trace.record(name, step.operation.op, sources, started_ns, outputs)
+        self._run.trace.record(name, step.operation.op, sources, started_ns, outputs, self._run.context)
 
     def _finish(self, step: Step, iteration: _Iteration, outputs: list[Value], done: Value) -> None:
         kind = step.operation.kind

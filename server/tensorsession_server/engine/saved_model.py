@@ -32,6 +32,8 @@ _NO_LIMIT = 2**62
 class SavedModel:
     """A `LoadedModel`. It sees no variable or map of the tenant's, and can only read its own folder."""
 
+    restarts = 0
+
     def __init__(self, folder: Path, manifest: Manifest, parent: Account, limits: Limits) -> None:
         account = self._account = Account("the model", _NO_LIMIT, "--max-model-memory", parent)
         files = Files(str(folder), "the model's folder", writable=False)
@@ -67,6 +69,9 @@ class SavedModel:
     def nbytes(self) -> int:
         return self._account.used
 
+    def is_outdated(self) -> bool:
+        return False
+
     async def signature(self, name: str) -> Signature:
         if name not in self._endpoints:
             endpoint = self._manifest.endpoint(name)
@@ -76,6 +81,7 @@ class SavedModel:
         return self._endpoints[name].signature
 
     async def call(self, signature: str, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        await self.signature(signature)  # which an update may have passed by
         endpoint = self._endpoints[signature]
         fed = {endpoint.feeds[name]: feeds[name] for name in sorted(feeds, key=endpoint.feeds.__getitem__)}
         outcome = await self._runner.run({**self._assets, **fed}, tuple(endpoint.fetches[name] for name in outputs))

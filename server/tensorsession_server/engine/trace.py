@@ -11,6 +11,7 @@ from tensorsession._protocol.dtypes import TO_WIRE
 from tensorsession._protocol.protobuf import DEVICE
 from tensorsession._protocol.tensors import encode_shape
 from tensorsession.v1 import run_metadata_pb2
+from tensorsession_server.kernels.context import Context
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import size_of
 
@@ -26,7 +27,9 @@ class Trace:
         self._entries = self._metadata.step_stats.dev_stats.add(device=DEVICE).node_stats
         self._seen: set[str] = set()
 
-    def record(self, name: str, op: str, sources: Sequence[str], started_ns: int, outputs: Sequence[object]) -> None:
+    def record(
+        self, name: str, op: str, sources: Sequence[str], started_ns: int, outputs: Sequence[object], context: Context
+    ) -> None:
         elapsed = max(0, time.time_ns() - started_ns)
         if name in self._seen and len(self._entries) >= MAX_REPEATED_ENTRIES:
             return
@@ -41,6 +44,10 @@ class Trace:
             timeline_label=f"{name} = {op}({', '.join(sources[:_MAX_LABEL_INPUTS])})",
             held_bytes=self._account.held,
         )
+        if name in context.model_calls:
+            count, batch = context.model_calls.pop(name)
+            entry.model_version, entry.batch_rows, outputs = batch.version, batch.rows, outputs[:count]
+            entry.queue_nanos = round(batch.queue_seconds * 1e9)
         for slot, value in enumerate(outputs):
             # TensorFlow's timeline finds an output by its place in the list, so a dead one or a reference keeps its.
             description = entry.output.add(slot=slot).tensor_description

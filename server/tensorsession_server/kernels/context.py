@@ -10,6 +10,7 @@ from typing import Any
 from tensorsession._protocol.dtypes import Array
 from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.memory.ledger import Account
+from tensorsession_server.models.batching import BatchRecord
 from tensorsession_server.models.table import ModelTable
 from tensorsession_server.resources.containers import Containers
 from tensorsession_server.resources.handles import HandleTable
@@ -42,12 +43,14 @@ class SessionState:
 class Context:
     """One run. The engine calls `close` when the run ends, however it ends."""
 
-    __slots__ = ("_at_exit", "new_handles", "session")
+    __slots__ = ("_at_exit", "model_calls", "new_handles", "session")
 
     def __init__(self, session: SessionState) -> None:
         self.session = session
         # By node name, the handle and tensor to store if the run succeeds and fetches that node.
         self.new_handles: dict[str, tuple[str, Array]] = {}
+        # For the trace, by node name: how many outputs the model gave in that node's latest call, and its batch.
+        self.model_calls: dict[str, tuple[int, BatchRecord]] = {}
         self._at_exit: list[Callable[[], None]] = []
 
     def at_exit(self, callback: Callable[[], None]) -> None:

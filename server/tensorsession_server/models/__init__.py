@@ -1,1 +1,1 @@
-"""ONNX models. Nothing imports ONNX Runtime until a model is loaded."""
+"""Loaded models: sharing, batching and updates. ONNX Runtime is imported only by the `worker` program."""

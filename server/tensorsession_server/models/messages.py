@@ -6,7 +6,7 @@ import re
 
 from tensorsession._protocol.text import quote
 
-_OUT_OF_MEMORY = re.compile(r"bad_alloc|MemoryError|Failed to allocate|Available memory of|Arena alloc failed")
+_OUT_OF_MEMORY = re.compile(r"bad_alloc|MemoryError|Failed to allocate|Cannot allocate memory|Arena alloc failed")
 # Its code for the error, and the place in its C++ source with the function's signature.
 _NOISE = re.compile(r"(\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ ([^(]*::[^(]*\([^)]*\)( const)? )?")
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensorsession._protocol.text import quote
 from tensorsession.errors import FailedPrecondition, InvalidArgument, NotFound
+from tensorsession_server.models.messages import readable
 from tensorsession_server.models.saved_model_file import FILE_NAMES, graph_file_in
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -21,17 +24,33 @@ def require_extra() -> None:
         )
 
 
+def worker_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "tensorsession_server.models.worker", *arguments]
+
+
+def worker_environment() -> dict[str, str]:
+    # Huge pages make weights quicker to read. NumPy computes nothing there, and so needs no threads.
+    defaults = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    return {**defaults, **os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     model_dir: str | None = None
     model_provider: str = CPU_PROVIDER
     model_threads: int = 0
     no_client_models: bool = False
+    max_model_queue: int = 4096
 
     @property
     def threads(self) -> int:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return self.model_threads or usable or 1
+
+    @property
+    def calls_at_once(self) -> int:
+        """Of one ONNX model that has no max_batch."""
+        return max(4, min(32, os.cpu_count() or 1))
 
     def check(self) -> None:
         """Refuses at the start what would fail every load."""
@@ -39,9 +58,11 @@ class ModelSettings:
             raise FailedPrecondition(f"--model-dir {self.model_dir} is not a directory")
         if self.model_provider != CPU_PROVIDER:
             require_extra()
-            from tensorsession_server.models import runtime
-
-            runtime.check_provider(self.model_provider)
+            command = worker_command("--try", self.model_provider)
+            trial = subprocess.run(command, env=worker_environment(), capture_output=True, text=True)
+            if trial.returncode:
+                fault = trial.stderr.strip().rpartition("\n")[2] or f"ended its process with status {trial.returncode}"
+                raise FailedPrecondition(f"--model-provider {self.model_provider}: {readable(fault)}")
 
     def require_client_models(self) -> None:
         if self.no_client_models:

@@ -23,9 +23,24 @@ class Spec(NamedTuple):
     dtype: DType
     shape: PartialShape
 
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} of {'any shape' if self.shape is None else f'shape {self.shape}'}"
 
-def read_specs(described: Iterable[Sequence[Any]]) -> dict[str, Spec]:
-    """From ONNX Runtime's name, type and shape for each tensor."""
+    def covers(self, other: Spec) -> bool:
+        """Whether every tensor that fits `other` fits this."""
+        if self.shape is None or other.shape is None:
+            return self.dtype == other.dtype and self.shape is None
+        sizes = zip(self.shape, other.shape, strict=False)
+        alike = self.dtype == other.dtype and len(self.shape) == len(other.shape)
+        return alike and all(mine in (None, theirs) for mine, theirs in sizes)
+
+
+def read_signature(inputs: Iterable[Sequence[Any]], outputs: Sequence[Sequence[Any]]) -> Signature:
+    """From ONNX Runtime's name, type and shape for each. Outputs of other types are left out, unless all are."""
+    return Signature(_specs(inputs), _specs([each for each in outputs if each[1] in _DTYPES] or outputs))
+
+
+def _specs(described: Iterable[Sequence[Any]]) -> dict[str, Spec]:
     specs = {}
     for name, kind, shape in described:
         if kind not in _DTYPES or len(shape or ()) > MAX_RANK:
@@ -46,6 +61,23 @@ def unknown_signature(name: str, known: Collection[str]) -> NotFound:
 class Signature(NamedTuple):
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
+
+    def require_replaces(self, old: Signature) -> None:
+        """Refuses a new version that callers of the old one could not call as they do."""
+        faults = [f"it needs another input, {quote(name)}" for name in self.inputs if name not in old.inputs]
+        for role, mine, theirs in (("input", self.inputs, old.inputs), ("output", self.outputs, old.outputs)):
+            for name, was in theirs.items():
+                if (now := mine.get(name)) is None:
+                    faults.append(f"it has no {role} {quote(name)}")
+                elif not (
+                    now.covers(was) if role == "input" else now.dtype == was.dtype and compatible(now.shape, was.shape)
+                ):
+                    faults.append(f"its {role} {quote(name)} is {now}, and was {was}")
+        if faults:
+            raise InvalidArgument(
+                f"the new version cannot replace the model, since {faults[0]}; load it as another model",
+                "INCOMPATIBLE_MODEL",
+            )
 
     def check(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> None:
         for role, names, known in (("input", feeds, self.inputs), ("output", outputs, self.outputs)):

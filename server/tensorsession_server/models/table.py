@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.memory.ledger import Account
-from tensorsession_server.models.library import Model
+from tensorsession_server.models.model import Model
 
 _ENTRY_OVERHEAD = 1024
 

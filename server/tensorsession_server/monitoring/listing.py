@@ -156,12 +156,13 @@ def _models(tenant: Tenant, limit: int, now: float) -> Iterable[m.ListedModel]:
     )
     for model in heapq.nlargest(limit, tenant.models, key=lambda model: model.nbytes):
         yield m.ListedModel(
-            label=model.key[:8],
-            name=model.name,
+            label=model.version.source.key[:8],
+            name=model.version.source.name,
             held_bytes=model.nbytes,
             sessions=users[model],
             calls=model.calls,
             age_seconds=_age(model.created, now),
+            stats=model.stats(),
         )
 
 

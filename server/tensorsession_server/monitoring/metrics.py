@@ -46,6 +46,13 @@ _REPLAY_METRICS = {
     "evicted_total": ("total_evicted", "Items that have left for a limit."),
     "retired_total": ("total_retired", "Items that have left for max_times_sampled."),
 }
+_MODEL_METRICS = {
+    "version": ("version", "The version that calls get."),
+    "waiting_calls": ("waiting_calls", "Calls that are waiting for a batch."),
+    "run_seconds_total": ("run_seconds", "Time that batches have taken."),
+    "restarts_total": ("restarts", "Workers that were replaced after a crash or a hang."),
+}
+_MODEL_HISTOGRAMS = {"batch_rows": "Rows of each batch.", "queue_seconds": "Each call's wait for its batch to begin."}
 
 
 class _Tally:
@@ -75,7 +82,7 @@ class Metrics:
 
     def read(self, tenant: Tenant) -> list[Metric]:
         """The tenant's own figures, and the server's totals."""
-        return [*self._of_server(), *_of_state(tenant), *self._of_calls(tenant)]
+        return [*self._of_server(), *_of_state(tenant), *_of_models(tenant), *self._of_calls(tenant)]
 
     def _of_server(self) -> Iterator[Metric]:
         account = self._host.account
@@ -131,6 +138,22 @@ def _of_state(tenant: Tenant) -> Iterator[Metric]:
         for stats in listing.replay_buffers:
             family.add_metric((tenant.name, stats.buffer.container, stats.buffer.name), getattr(stats, field))
         yield family
+
+
+def _of_models(tenant: Tenant) -> Iterator[Metric]:
+    models = {model.label: model for model in tenant.models}  # of two loads of a file that changed, the later
+    for name, (field, meaning) in _MODEL_METRICS.items():
+        family = _family(f"model_{name}", meaning, "tenant", "model")
+        for label, model in models.items():
+            family.add_metric((tenant.name, label), getattr(model.stats(), field))
+        yield family
+    for name, meaning in _MODEL_HISTOGRAMS.items():
+        histograms = HistogramMetricFamily(f"tensorsession_model_{name}", meaning, labels=("tenant", "model"))
+        for label, model in models.items():
+            found = getattr(model.tally, name)
+            buckets = zip((*map(str, map(float, found.bounds)), "+Inf"), accumulate(found.counts), strict=True)
+            histograms.add_metric((tenant.name, label), list(buckets), found.total)
+        yield histograms
 
 
 def _family(name: str, meaning: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from tensorsession._protocol.messages import ClusterInfo
+from tensorsession._protocol.messages import ClusterInfo, Message
 from tensorsession_server.resources.staging_map.ops import MapOp, MapOpResult
 
 
@@ -18,3 +18,11 @@ class Shard(Protocol):
 
     async def perform(self, container: str, name: str, op: MapOp) -> MapOpResult:
         """On a map that is not whole here."""
+
+    async def call(self, shard: int, request: Message) -> Any: ...
+
+    def tell(self, shard: int, request: Message, session_id: str) -> None:
+        """Makes a call whose outcome does not matter."""
+
+    async def ask_others(self, request: Message) -> dict[int, Any]:
+        """Each one's response or error. It does not wait for a shard that is down."""

@@ -18,6 +18,7 @@ from tensorsession_server.engine.saved_model import SavedModel
 from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.limits import Limits
 from tensorsession_server.memory.ledger import Account
+from tensorsession_server.models.copies import Copies
 from tensorsession_server.models.library import Library
 from tensorsession_server.models.settings import ModelSettings
 from tensorsession_server.resources.containers import Containers
@@ -44,6 +45,7 @@ class Tenant:
         self.account = Account("the tenant", limits.max_tenant_memory, "--max-tenant-memory", server_account)
         self.containers = Containers(self.account, limits)
         self.models = Library(self.account, limits, models, SavedModel.load)
+        self.model_copies = Copies(self.models, self.containers)
         self.files = files
         self.replies = KeptReplies(self.account, limits.max_kept_replies)
         self.sessions: dict[str, Session] = {}

@@ -55,8 +55,15 @@ def _contents(session: Session) -> Iterator[Document]:
     if len(session.handles):
         yield {"kind": "handles", "entries": list(session.handles)}
     for handle, (model, signature) in session.state.models.items():
-        source = {"key": model.key, "name": model.name, "content": model.content}
-        yield {"kind": "model", "handle": handle, "signature": signature, **source}
+        batcher, version = model.batchers[signature], model.version
+        shared = {
+            "id": model.id,
+            "shared_name": model.shared_name,
+            "version": version.number,
+            **version.source._asdict(),
+        }
+        batching = {"max_batch": batcher.max_batch, "max_delay": batcher.max_delay}
+        yield {"kind": "model", "handle": handle, "signature": signature, **shared, **batching}
     yield from _tensor_arrays(session)
     if session.private_map is not None:
         yield {**(session.private_map.capture() or {}), "kind": "private map"}

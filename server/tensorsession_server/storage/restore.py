@@ -13,6 +13,7 @@ from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession_server.kernels.random import philox  # noqa: F401  (a kind that is not among the resources)
 from tensorsession_server.memory.chunks import Chunk, decode_chunk
 from tensorsession_server.models.signature import DEFAULT_SIGNATURE
+from tensorsession_server.models.version import Source as ModelSource
 from tensorsession_server.resources import fields
 from tensorsession_server.resources.fields import dtype, flag, integer, length, many, maybe, partial_shape, row, text
 from tensorsession_server.resources.registry import KINDS, Document, Source
@@ -182,8 +183,18 @@ class SnapshotLoader:
         name, content = text(document["name"]), maybe(self._tensor)(document["content"])
         is_bytes = content is not None and content.dtype == "uint8" and content.ndim == 1 and content.flags.c_contiguous
         fields.require(content is None if name else is_bytes, "a model with no source")
-        model = self._host.tenant(self.sessions[session.id][1]).models.acquire(text(document["key"]), name, content)
-        session.state.models.add(text(document["handle"]), model, text(document.get("signature", DEFAULT_SIGNATURE)))
+        library, key = self._host.tenant(self.sessions[session.id][1]).models, text(document["key"])
+        model_id, shared_name = text(document.get("id", key)), text(document.get("shared_name", ""))
+        model = library.with_id(model_id) or library.add(
+            ModelSource(key, name, content), shared_name, length(document.get("version", 1)), model_id
+        )
+        signature = text(document.get("signature", DEFAULT_SIGNATURE))
+        batching = (
+            maybe(fields.between(1, 2**32))(document.get("max_batch")),
+            maybe(fields.seconds)(document.get("max_delay")),
+        )
+        model.configure(signature, *batching)
+        session.state.models.add(text(document["handle"]), model, signature)
         model.release()
 
     def _tensor_array(self, session: Session, document: Document) -> None:
