@@ -293,7 +293,7 @@ def framed_mutants(rng, session_id, requests):
         yield frames.HEADER.pack(kind, 0, 0, length, rng.choice([7, 7, 8])) + bytes(min(length, 40_000))
 
 
-def refuse_if_large(size):
+def refuse_if_large(size, strings=0):
     if size > 10**5:
         raise errors.ResourceExhausted()
 
