@@ -203,10 +203,10 @@ class KernelCall(Operation):
         if contract.is_async or (self.stateful and size >= CHARGED_BYTES):
             return self._change_state(run, inputs, arrays)
         if self.stateful:
-            return self._outputs(run, self.function(run.context, *inputs), arrays)
+            return self.charged(run, self.function(run.context, *inputs), arrays)
         if size < work.LARGE_BYTES or contract.kernel.constant_time:
             try:
-                return self._outputs(run, self.function(*inputs), arrays)
+                return self.charged(run, self.function(*inputs), arrays)
             except work.TooLargeForLoop:
                 pass
         return self._in_pool(run, inputs)
@@ -238,8 +238,15 @@ class KernelCall(Operation):
                     values[place] = _as_array(value)
         return values
 
-    def _outputs(self, run: Run, returned: Any, inputs: Sequence[Array]) -> list[Value]:
-        if self.contract.returns_one:
+    def charged(self, run: Run, returned: Any, inputs: Sequence[Array]) -> list[Value]:
+        """`listed`, with the run charged for the large ones."""
+        if type(returned) is tuple and len(returned) == self.output_count:
+            for value in returned:
+                if type(value) is not np.ndarray or value.nbytes >= CHARGED_BYTES:
+                    break
+            else:
+                return [*returned]
+        elif self.contract.returns_one:
             if type(returned) is np.ndarray and returned.nbytes < CHARGED_BYTES:
                 return [returned]
             if isinstance(returned, np.number):
@@ -266,12 +273,12 @@ class KernelCall(Operation):
             returned = await _heeding_cancellation(run, returned)
         for array in lent:
             run.intermediates.charge(array, (), force=True)
-        return self._outputs(run, returned, arrays)
+        return self.charged(run, returned, arrays)
 
     async def _in_pool(self, run: Run, inputs: list[Value]) -> list[Value]:
         run.settle()
         returned = await work.in_pool(run.account, functools.partial(self.function, *inputs))
-        outputs = self._outputs(run, returned, inputs)
+        outputs = self.charged(run, returned, inputs)
         for output in outputs:
             if output.dtype == STRING:  # even one string may be large
                 run.intermediates.charge(output, inputs)

@@ -7,7 +7,6 @@ object has `nbytes`. The one exception is a reference edge, which carries a `Ref
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from itertools import chain
 from typing import TypeVar
 
@@ -20,11 +19,11 @@ from tensorsession.errors import InvalidArgument
 T = TypeVar("T")
 
 
-class Ref(ABC):
+class Ref:  # not an ABC, for which `isinstance` takes ten times as long
     """The output of a reference variable. An op that takes a plain tensor gets `read()` at the time it runs."""
 
-    @abstractmethod
-    def read(self) -> Array: ...
+    def read(self) -> Array:
+        raise NotImplementedError
 
 
 def box(thing: object, dtype: DType) -> Array:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ _MAX_VERSIONS = 3
 _MOST_COMPILED_ON_LOOP = 100
 # What a check or a kernel may raise in compiled code.
 _FAILURES = (Changed, AttributeError, work.TooLargeForLoop, *KERNEL_ERRORS)
+_shape_of = attrgetter("shape")
 
 
 class _Instruction(NamedTuple):
@@ -85,7 +86,10 @@ class Block:
 
     def run(self, run: Run, arguments: list[Value]) -> Coroutine[Any, Any, list[Value]]:
         """Empties `arguments`, so that each can be freed after its last use."""
-        shapes = tuple([getattr(argument, "shape", None) for argument in arguments])
+        try:
+            shapes = tuple(map(_shape_of, arguments))
+        except AttributeError:  # of a reference, or a dead value
+            shapes = tuple([getattr(argument, "shape", None) for argument in arguments])
         version = self._versions.get(shapes) or self._new_version(shapes)
         compiled = version.compiled
         if compiled is None:
@@ -256,12 +260,22 @@ class Loop(Operation):
     def holds(self, predicate: Value) -> bool:
         return bool(predicate)
 
+    @cached_property
+    def _narrowed_condition(self) -> tuple[Block, Callable[[list[Value]], Any]]:
+        """The condition with only the arguments that it reads, and what picks those out."""
+        block = self.condition
+        read = {*block.results, *(slot for step in block.steps for slot in (*step.inputs, *step.after))}
+        places = [place for place, slot in enumerate(block.arguments) if slot in read]
+        arguments = [block.arguments[place] for place in places]
+        return Block(arguments, block.steps, block.results, block.constants), _gatherer(places)
+
     async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
         self.check(inputs)
         variables, constants = inputs[: self.output_count], inputs[self.output_count :]
         inputs.clear()
+        condition, tested = self._narrowed_condition
         while True:
-            predicate, *carried = await self.condition.run(run, variables + constants)
+            predicate, *carried = await condition.run(run, [*tested(variables + constants)])
             if predicate is DEAD:
                 break
             if not self.holds(predicate):

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorsession_server.engine.fast.blocks import Block, Loop
 from tensorsession_server.engine.nodes import Kind
-from tensorsession_server.engine.operations import Operation, Value, truth
+from tensorsession_server.engine.operations import Operation, Value, dtype_of, truth
 from tensorsession_server.engine.program import Program, Step
 
 # Each While gets its own copy of its functions, so nested ones could multiply without end.
@@ -27,7 +27,7 @@ class _While(Loop):
         self._passed: dict[int, list[Any]] = {}
 
     def check(self, values: Sequence[Any]) -> None:
-        dtypes = [value.dtype for value in values]
+        dtypes = [*map(dtype_of, values)]
         if dtypes != self._passed.get(len(dtypes)):
             for function in self._functions:
                 function.check(dtypes, self._places)
@@ -70,8 +70,12 @@ class _Pruner:
         if program.routes:
             return program.ordered
         slots, steps = {*results, *program.targets}, []
+        loops = {slot: step for step in program.steps if step.operation.kind is Kind.WHILE for slot in step.outputs}
         for step in reversed(program.ordered.steps):
-            if _is_needed(step, slots):
+            if step.operation.op == "Identity" and step.inputs[0] in loops and step.outputs[0] not in slots:
+                if step.done in slots:  # an optimizer waits for every gradient of a loop in this way
+                    slots.update([loops[step.inputs[0]].done], step.after)
+            elif _is_needed(step, slots):
                 if step.operation.kind is Kind.WHILE:
                     step = self._loop(step, slots)
                 slots.update(step.inputs, step.after)

@@ -130,6 +130,7 @@ class Source:
     def __init__(self, arguments: Sequence[Variable], lines: list[Line]) -> None:
         self.globals: dict[str, Any] = {
             "asarray": np.asarray,
+            "ndarray": np.ndarray,
             "clock": perf_counter,
             "in_pool": _in_pool,
             "Changed": Changed,

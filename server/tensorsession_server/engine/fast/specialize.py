@@ -7,6 +7,7 @@ or a pure kernel does, the block goes on from that step without compiled code, s
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +25,6 @@ from tensorsession_server.engine.nodes import KERNEL_ERRORS, Kind
 from tensorsession_server.engine.operations import DEAD, KernelCall, Routing, Value
 from tensorsession_server.engine.program import Step
 from tensorsession_server.kernels.prepaid import prepaid
-from tensorsession_server.kernels.registry import FLOAT
 from tensorsession_server.kernels.work import LARGE_BYTES, TooLargeForLoop
 from tensorsession_server.memory.values import Ref, buffer_of
 
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 # The families whose kernels take a time that their shapes decide.
 _PREDICTABLE = re.compile(r".*\.kernels\.(array|math|nn)\.")
 _READ_ONLY_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
-_GIVE_NEW_ARRAYS = re.compile(r"Conv[23]D|DepthwiseConv|(Batch)?MatMul")
+# They give new arrays, and whether they fail depends only on what compiled code checks.
+_PRODUCTS = re.compile(r"Conv[23]D|DepthwiseConv|(Batch)?MatMul")
 # A plan keeps what is folded, so that gets only a share of what each of its steps is charged.
 _FOLDED_BYTES_PER_STEP = 128
 _LONGEST_FOLDED_SECONDS = 0.001
@@ -150,10 +151,11 @@ class _Writer:
     def _check(self, failure: str, *inputs: Variable) -> None:
         self._write(f"if {failure}: raise Changed", inputs, can_resume=True, is_check=True)
 
-    def _assume_type(self, variable: Variable, fact: Fact) -> None:
+    def _assume_type(self, variable: Variable, fact: Fact) -> Variable:
         if variable.shape is None and not variable.is_constant:
             self._check("{0}.shape != {1} or {0}.dtype != {2}", variable, constant(fact[0]), constant(fact[1]))
             variable.shape, variable.dtype, variable.is_live = fact[0], fact[1], True
+        return variable
 
     def _assume(self, variable: Variable, fact: Fact) -> Variable:
         """Its type, and its value if that has stayed the same."""
@@ -200,27 +202,31 @@ class _Writer:
         assert facts is not None and history.outputs is not None
         if isinstance(operation, Routing):
             return None if step.reads else self._route(operation, inputs, facts)
-        if not isinstance(operation, KernelCall) or operation.stateful or operation.contract.ref_inputs:
+        if not isinstance(operation, KernelCall) or operation.contract.ref_inputs or operation.contract.is_async:
             return None
         if operation.passes_refs and not _is_tensor(facts[0]) and facts[0] != UNKNOWN:
             return self._hand_on(operation, inputs[0], facts[0])
-        if history.outgrew or history.seconds > LONGEST_SECTION:
+        if history.outgrew or history.seconds > LONGEST_SECTION or not all(type(fact) is tuple for fact in facts):
             return None
-        if not all(map(_is_tensor, facts + history.outputs)):
-            return None
-        if not (family := _PREDICTABLE.match(operation.contract.kernel.function.__module__)):
+        is_predictable = (
+            not operation.stateful
+            and _PREDICTABLE.match(operation.contract.kernel.function.__module__)
+            and all(map(_is_tensor, facts + history.outputs))
+        )
+        if not is_predictable and (history.is_large or sum(map(_bytes_in, facts)) >= CHARGED_BYTES):
             return None
         references = [inputs[place] for place in step.reads]
         for place in step.reads:
             inputs[place] = self._read(inputs[place])
-        inputs = list(map(self._assume, inputs, facts))
+        inputs = list(map(self._assume if is_predictable else self._assume_type, inputs, facts))
         if [(each.shape, each.dtype) for each in inputs] != [fact[:2] for fact in facts]:
             return None
         # A run that goes on without compiled code needs these, whether or not the lines below do.
         self._write("", references if operation.op in _READ_ONLY_SHAPES else [*references, *inputs])
+        if not is_predictable:
+            return self._call_on_loop(operation, inputs, references)
         outputs = self._trace(operation, inputs, history)
-        is_float = all(each.is_constant or each.dtype in FLOAT for each in inputs)
-        if outputs is not None or (is_float and (family[1] != "math" or "MatMul" in operation.op)):
+        if outputs is not None or _PRODUCTS.match(operation.op):
             self._infallible.add(self._step)
         return self._call(operation, inputs, history, references) if outputs is None else outputs
 
@@ -315,13 +321,42 @@ class _Writer:
         for output, fact in zip(outputs, history.outputs, strict=True):
             self._assume_type(output, fact)
             self._lines[-1].is_check = False  # it is of no use without the call
-            output.may_be_overwritten = history.is_contiguous and bool(_GIVE_NEW_ARRAYS.match(operation.op))
-            if not _GIVE_NEW_ARRAYS.match(operation.op):  # it may be an input, or a view of one
-                for each in inputs:
-                    for buffer in each.buffers:
-                        buffer.may_be_overwritten = False
+            output.may_be_overwritten = history.is_contiguous and bool(_PRODUCTS.match(operation.op))
+        if not _PRODUCTS.match(operation.op):
+            self._share(inputs)
         self._write("", [*inputs, *references, *outputs])
         return outputs
+
+    def _call_on_loop(self, operation: KernelCall, inputs: list[Variable], references: list[Variable]) -> list[Variable]:
+        """A kernel with small inputs, and state or results that only the event loop can count."""
+        self._share(inputs)
+        if not operation.stateful:
+            self._charge(inputs)
+        outputs = [Variable() for _ in range(operation.output_count)]
+        operands = "".join(f"{operand}, " for operand in _arrays(inputs, 2))
+        call = f"{{0}}({'run.context, ' * operation.stateful}{operands})"
+        if operation.contract.returns_one:
+            text = f"{{out}} = {call}"
+            if not operation.gives_refs:
+                is_unusual = f"type({{out}} := {call}) is not ndarray or {{out}}.nbytes >= {CHARGED_BYTES}"
+                text = f"if {is_unusual}: [{{out}}] = {{1}}(run, {{out}}, ({operands}))"
+        else:
+            text = f"[{{out}}] = {{1}}(run, {call}, ({operands}))"
+        used = [constant(operation.function), constant(operation.charged), *inputs, *references]
+        self._write(text, used, outputs, needs_loop=True, can_resume=not operation.stateful)
+        if operation.stateful:
+            self._read_again()
+        return outputs
+
+    def _share(self, variables: Sequence[Variable]) -> None:
+        """Something else may keep these, or give views of them."""
+        for variable in variables:
+            for buffer in variable.buffers:
+                buffer.may_be_overwritten = False
+
+    def _read_again(self) -> None:
+        self._read_at, self._read_before = len(self._lines), self._step + 1
+        self._reads.clear()
 
     def _charge(self, variables: Sequence[Variable]) -> None:
         for variable in dict.fromkeys(variables):
@@ -330,9 +365,7 @@ class _Writer:
 
     def _start(self, step: Step, unsure: list[Variable], done: Variable) -> list[Variable]:
         operation, inputs = step.operation, [self._variable(slot) for slot in step.inputs]
-        for variable in inputs:
-            for buffer in variable.buffers:
-                buffer.may_be_overwritten = False
+        self._share(inputs)
         if not (operation.stateful and isinstance(operation, KernelCall)):  # state counts what it keeps
             self._charge(inputs)
         operands = _arrays(inputs, 2)
@@ -349,9 +382,12 @@ class _Writer:
         text = [f"values = {gathered}", *text, "[{out}] = values; values = None"]
         inputs = [constant(operation.start), constant(_read), *inputs, *unsure]
         self._write("\n".join(text), inputs, [*outputs, done] if unsure else outputs, needs_loop=True)
-        self._read_at, self._read_before = len(self._lines), self._step + 1
-        self._reads.clear()
+        self._read_again()
         return outputs
+
+
+def _bytes_in(fact: Fact) -> int:
+    return math.prod(fact[0]) * int(fact[1].itemsize)
 
 
 def _own_bytes(array: Array) -> int:
@@ -363,4 +399,4 @@ def _own_bytes(array: Array) -> int:
 def _scratch_for(history: History) -> int:
     """The most that a kernel may reserve at a time, if it is to run without a charge of its own."""
     facts = (history.inputs or []) + (history.outputs or [])
-    return max([_LEAST_SCRATCH_BYTES, *(2 * stand_in(shape, dtype).nbytes for shape, dtype, _ in facts)])
+    return max([_LEAST_SCRATCH_BYTES, *(2 * _bytes_in(fact) for fact in facts)])

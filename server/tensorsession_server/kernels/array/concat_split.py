@@ -11,7 +11,6 @@ from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import (
     along,
     axis_in,
-    empty,
     per_axis,
     require_index_dtype,
     require_integers,
@@ -31,10 +30,9 @@ def pack(first: Array, *rest: Array, axis: int = 0) -> Array:
     for position, value in enumerate(rest, 1):
         if value.shape != shape:
             raise InvalidArgument(f"input {position} has shape {value.shape}, but input 0 has shape {shape}")
-    result = empty((*shape[:axis], len(rest) + 1, *shape[axis:]), first.dtype)
-    for position, value in enumerate((first, *rest)):
-        result[along(axis, position)] = value
-    return result
+    reserve_result((*shape[:axis], len(rest) + 1, *shape[axis:]), first.dtype)
+    with_axis = (*shape[:axis], 1, *shape[axis:])
+    return np.concatenate([value.reshape(with_axis) for value in (first, *rest)], axis)
 
 
 @kernel("Unpack", outputs="num", constant_time=True)

@@ -43,16 +43,17 @@ class _Pushed(TensorList):
 
     __slots__ = ("_tensors", "below", "footprint", "length", "nbytes", "top")
     __setattr__ = object.__setattr__
+    __delattr__ = object.__delattr__  # Python makes stores quick only if neither is the frozen class's
     length: int
     nbytes: int
 
-    def __init__(self, below: TensorList, top: AnyArray) -> None:
+    def __init__(self, handle: AnyArray, below: TensorList, top: AnyArray) -> None:
         self.dtype, self.element_shape, self.max_length = below.dtype, below.element_shape, below.max_length  # type: ignore[misc]
-        self.length, self.nbytes = below.length + 1, below.nbytes + top.nbytes
-        self.footprint: int = (below.footprint if type(below) is _Pushed else below.tensors.footprint) + top.nbytes
-        self.footprint += ENTRY_OVERHEAD
-        # None once it has its tree, or a chain of lists would keep a tree each.
-        self.below: TensorList | None = below
+        size = top.nbytes
+        self.length, self.nbytes = below.length + 1, below.nbytes + size
+        self.footprint: int = (below if type(below) is _Pushed else below.tensors).footprint + size + ENTRY_OVERHEAD
+        # The handle of the list without `top`. None once this has its tree, or a chain would keep a tree each.
+        self.below: AnyArray | None = handle
         self.top = top
 
     @property
@@ -62,8 +63,8 @@ class _Pushed(TensorList):
         while type(items) is _Pushed and (below := items.below) is not None:
             if len(changes) == _MOST_LINKED_ON_LOOP:
                 _reserve_entries(self.length)
-            changes.append((below.length, items.top))
-            items = below
+            changes.append((items.length - 1, items.top))
+            items = unbox(below, TensorList)
         if changes:
             self._tensors, self.below = items.tensors.updated(self.length, changes), None
         return self._tensors
@@ -180,19 +181,21 @@ def _with_element(items: TensorList, index: int, tensor: AnyArray) -> TensorList
 def _pushed(items: TensorList, tensor: AnyArray) -> TensorList:
     if 0 <= items.max_length <= items.length:
         raise InvalidArgument(f"the list is full: its max_num_elements is {items.max_length}")
-    if tensor.dtype.hasobject or items.length == _MAX_LENGTH:
-        return _with_element(items, items.length, tensor)
-    _require_fit(items, tensor.shape)
-    pushed = _Pushed(items, tensor if tensor.base is None else kept(tensor))
-    size = pushed.footprint
-    if size % _CHECKED_GROWTH < tensor.nbytes + ENTRY_OVERHEAD and tensor.nbytes < _SMALL_BYTES:
-        reserve_bytes(size)
-    return pushed
+    return _with_element(items, items.length, tensor)
 
 
 @kernel("TensorListPushBack", constant_time=True)
 def push_back(input_handle: AnyArray, tensor: AnyArray) -> AnyArray:
-    return box(_pushed(_list(input_handle, tensor.dtype), tensor), VARIANT)
+    dtype = tensor.dtype
+    items = _list(input_handle, dtype)
+    if dtype.hasobject or input_handle.ndim or 0 <= items.max_length <= items.length or items.length == _MAX_LENGTH:
+        return box(_pushed(items, tensor), VARIANT)
+    if items.element_shape != tensor.shape:
+        _require_fit(items, tensor.shape)
+    pushed = _Pushed(input_handle, items, tensor if tensor.base is None else kept(tensor))
+    if pushed.footprint % _CHECKED_GROWTH < tensor.nbytes + ENTRY_OVERHEAD and tensor.nbytes < _SMALL_BYTES:
+        reserve_bytes(pushed.footprint)
+    return box(pushed, VARIANT)
 
 
 def _lists(handles: AnyArray, dtype: DType | None) -> list[TensorList]:
@@ -229,7 +232,7 @@ def pop_back(
 ) -> tuple[AnyArray, AnyArray]:
     items = _list(input_handle, element_dtype)
     if type(items) is _Pushed and (below := items.below) is not None:
-        return box(below, VARIANT), items.top
+        return below, items.top
     if not items.length:
         raise InvalidArgument("cannot pop from an empty list")
     last = items.length - 1
