@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorsession._protocol.dtypes import Array
@@ -10,8 +10,9 @@ from tensorsession_server.memory.values import size_of
 from tensorsession_server.resources.elements import ENTRY_OVERHEAD
 
 _BITS = 5
-_WIDTH = 1 << _BITS
-_MASK = _WIDTH - 1
+WIDTH = 1 << _BITS
+_MASK = WIDTH - 1
+_EMPTY: list[Any] = [None] * WIDTH
 
 
 class Tensors(NamedTuple):
@@ -30,7 +31,7 @@ class Tensors(NamedTuple):
         return self.nbytes + ENTRY_OVERHEAD * self.set_count
 
     def get(self, index: int) -> Array | None:
-        if index >> self.shift >= _WIDTH:
+        if index >> self.shift >= WIDTH:
             return None
         node: Any = self.root
         shift = self.shift
@@ -53,11 +54,11 @@ class Tensors(NamedTuple):
 
     def updated(self, length: int, changes: Iterable[tuple[int, Array | None]] = ()) -> Tensors:
         """A copy of that length, with these changes. They must unset whatever a shorter length cuts off."""
-        root = self.root.copy() if self.root else [None] * _WIDTH
+        root = self.root.copy() if self.root else [None] * WIDTH
         top, nbytes, set_count = self.shift, self.nbytes, self.set_count
         unshared = {id(root)}
         for index, tensor in changes:
-            while index >> top >= _WIDTH:
+            while index >> top >= WIDTH:
                 root, top = [root] + [None] * _MASK, top + _BITS
                 unshared.add(id(root))
             node: list[Any] = root
@@ -65,10 +66,39 @@ class Tensors(NamedTuple):
                 slot = index >> shift & _MASK
                 child = node[slot]
                 if id(child) not in unshared:
-                    child = node[slot] = child.copy() if child else [None] * _WIDTH
+                    child = node[slot] = child.copy() if child else [None] * WIDTH
                     unshared.add(id(child))
                 node = child
             old, node[index & _MASK] = node[index & _MASK], tensor
             nbytes += (0 if tensor is None else size_of(tensor)) - (0 if old is None else size_of(old))
             set_count += (tensor is not None) - (old is not None)
         return Tensors(length, nbytes, set_count, root, top)
+
+    def run_before(self, stop: int) -> list[Any]:
+        """What lies before that index in the same leaf."""
+        node: Any = self.root if stop - 1 >> self.shift < WIDTH else None
+        shift = self.shift
+        while shift and node is not None:
+            node = node[stop - 1 >> shift & _MASK]
+            shift -= _BITS
+        run: list[Any] = (node or _EMPTY)[: (stop - 1 & _MASK) + 1]
+        return run
+
+    def with_run(self, length: int, start: int, run: Sequence[Array | None], growth: int, added: int) -> Tensors:
+        """`updated`, for neighbours in one leaf, which add `growth` to `nbytes` and `added` to `set_count`."""
+        node = root = (self.root or _EMPTY).copy()
+        shift = top = self.shift
+        while start >> top >= WIDTH:
+            node = root = [root, *_EMPTY[1:]]
+            shift = top = top + _BITS
+        while shift:
+            parent, slot = node, start >> shift & _MASK
+            node = parent[slot] = (parent[slot] or _EMPTY).copy()
+            shift -= _BITS
+        node[start & _MASK : (start & _MASK) + len(run)] = run
+        return Tensors(length, self.nbytes + growth, self.set_count + added, root, top)
+
+    def with_item(self, length: int, index: int, tensor: Array) -> Tensors:
+        old = self.get(index)
+        growth = size_of(tensor) - (0 if old is None else size_of(old))
+        return self.with_run(length, index, (tensor,), growth, old is None)

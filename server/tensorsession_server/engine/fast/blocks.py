@@ -239,6 +239,8 @@ class Loop(Operation):
     """
 
     loops = True
+    # It pushes to lists, or pops from them, outside `body`.
+    has_lists = False
 
     def __init__(self, name: str, op: str, variable_count: int, condition: Block, body: Block) -> None:
         super().__init__(name, op, Kind.FRAME, variable_count)
@@ -257,11 +259,8 @@ class Loop(Operation):
     def check(self, values: Sequence[Any]) -> None:
         """Refuses inputs, or variables for the next iteration, of the wrong dtypes."""
 
-    def holds(self, predicate: Value) -> bool:
-        return bool(predicate)
-
     @cached_property
-    def _narrowed_condition(self) -> tuple[Block, Callable[[list[Value]], Any]]:
+    def narrowed_condition(self) -> tuple[Block, Callable[[list[Value]], Any]]:
         """The condition with only the arguments that it reads, and what picks those out."""
         block = self.condition
         read = {*block.results, *(slot for step in block.steps for slot in (*step.inputs, *step.after))}
@@ -270,22 +269,20 @@ class Loop(Operation):
         return Block(arguments, block.steps, block.results, block.constants), _gatherer(places)
 
     async def start(self, run: Run, inputs: list[Value]) -> list[Value]:
-        self.check(inputs)
         variables, constants = inputs[: self.output_count], inputs[self.output_count :]
         inputs.clear()
-        condition, tested = self._narrowed_condition
+        condition, tested = self.narrowed_condition
         while True:
             predicate, *carried = await condition.run(run, [*tested(variables + constants)])
             if predicate is DEAD:
                 break
-            if not self.holds(predicate):
+            if not predicate:
                 return variables
             variables += constants + carried
             del carried
             variables = await self.body.run(run, variables)
             if variables and variables[0] is DEAD and all(variable is DEAD for variable in variables):
                 break
-            self.check(variables)
             if perf_counter() > run.turn_ends:
                 await run.pause()
         return [DEAD] * self.output_count

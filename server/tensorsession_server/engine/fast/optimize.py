@@ -58,7 +58,7 @@ def _is_arithmetic(step: Step, refs: set[int]) -> bool:
     if isinstance(operation, KernelCall):
         return operation.op in UNCHANGED or bool(operation.contract.kernel.ufuncs)
     if isinstance(operation, Loop):
-        return operation.condition.is_arithmetic and operation.body.is_arithmetic
+        return operation.condition.is_arithmetic and operation.body.is_arithmetic and not operation.has_lists
     return bool(operation.functions) and all(
         optimized(function.program) and _plain_block(function).is_arithmetic for function in operation.functions
     )

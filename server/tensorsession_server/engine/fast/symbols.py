@@ -117,7 +117,10 @@ class Symbol(NDArrayOperatorsMixin):
         shape = self._broadcast([each.shape for each in operands])
         if not shape and (operator := scalar_operator(ufunc, [each.dtype for each in operands])):
             scalars = [each if isinstance(each, Symbol) else each[()] for each in operands]
-            return self._tracer.write(operator, scalars, (), dtype)
+            # An array of rank 0 would go the long way, through the ufunc.
+            is_array = [isinstance(each, Symbol) and not each.variable.may_be_scalar for each in operands]
+            terms = [f"{{{place}}}{'[()]' * unwrap}" for place, unwrap in enumerate(is_array)]
+            return self._tracer.write(operator.format(*terms), scalars, (), dtype)
         out = "out={0}" if ufunc in (np.maximum, np.minimum) else "{0}"
         return self._tracer.write(f"{call}{{into}})", [ufunc, *operands], shape, dtype, out)
 

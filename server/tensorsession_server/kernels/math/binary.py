@@ -180,6 +180,6 @@ def _add_variants(*terms: Array) -> Array:
         raise InvalidArgument(f"variants are added as scalars, but these have shape {terms[0].shape}")
     things = [term.item()[0] for term in terms]
     kinds = {type(thing) for thing in things}
-    if not hasattr(things[0], "add"):
+    if len(kinds) > 1 or not hasattr(things[0], "add"):
         raise InvalidArgument(f"variants that hold {' and '.join(sorted(k.__name__ for k in kinds))} cannot be added")
     return box(functools.reduce(lambda total, thing: total.add(thing), things), VARIANT)

@@ -26,48 +26,15 @@ from tensorsession_server.kernels.registry import AnyArray, DType, Index, Shape,
 from tensorsession_server.kernels.stateful.joining import concatenated, stacked
 from tensorsession_server.kernels.stateful.variants import TensorList, kept, things_in, variants_of
 from tensorsession_server.kernels.work import reserve_bytes
-from tensorsession_server.memory.values import box, unbox
+from tensorsession_server.memory.values import box, compact, unbox
 from tensorsession_server.resources.elements import ENTRY_OVERHEAD, pieces, rows
-from tensorsession_server.resources.persistent import Tensors
+from tensorsession_server.resources.persistent import WIDTH, Tensors
 from tensorsession_server.resources.shapes import compatible, describe, is_known, merge
 
 _MAX_LENGTH = 2**31 - 1
 # A run is charged for its large tensors, but not for small ones. A list of those checks its size at each such step.
 _CHECKED_GROWTH = 4 * 1024 * 1024
 _SMALL_BYTES = 64 * 1024
-_MOST_LINKED_ON_LOOP = 4096
-
-
-class _Pushed(TensorList):
-    """A list and one more element. A loop pushes all that its gradient will pop, and neither needs the tree."""
-
-    __slots__ = ("_tensors", "below", "footprint", "length", "nbytes", "top")
-    __setattr__ = object.__setattr__
-    __delattr__ = object.__delattr__  # Python makes stores quick only if neither is the frozen class's
-    length: int
-    nbytes: int
-
-    def __init__(self, handle: AnyArray, below: TensorList, top: AnyArray) -> None:
-        self.dtype, self.element_shape, self.max_length = below.dtype, below.element_shape, below.max_length  # type: ignore[misc]
-        size = top.nbytes
-        self.length, self.nbytes = below.length + 1, below.nbytes + size
-        self.footprint: int = (below if type(below) is _Pushed else below.tensors).footprint + size + ENTRY_OVERHEAD
-        # The handle of the list without `top`. None once this has its tree, or a chain would keep a tree each.
-        self.below: AnyArray | None = handle
-        self.top = top
-
-    @property
-    def tensors(self) -> Tensors:
-        items: TensorList = self
-        changes: list[tuple[int, AnyArray]] = []
-        while type(items) is _Pushed and (below := items.below) is not None:
-            if len(changes) == _MOST_LINKED_ON_LOOP:
-                _reserve_entries(self.length)
-            changes.append((items.length - 1, items.top))
-            items = unbox(below, TensorList)
-        if changes:
-            self._tensors, self.below = items.tensors.updated(self.length, changes), None
-        return self._tensors
 
 
 def _shape(element_shape: Index) -> Shape:
@@ -108,7 +75,7 @@ _fits = functools.lru_cache(256)(compatible)
 
 
 def _require_fit(items: TensorList, shape: tuple[int, ...]) -> None:
-    if items.element_shape != shape and not _fits(items.element_shape, shape):
+    if not _fits(items.element_shape, shape):
         raise InvalidArgument(f"the list's elements have shape {items.element_shape}, which {shape} does not fit")
 
 
@@ -169,7 +136,8 @@ def resize(input_handle: AnyArray, size: Index) -> AnyArray:
 
 def _with_element(items: TensorList, index: int, tensor: AnyArray) -> TensorList:
     _require_fit(items, tensor.shape)
-    changed = items.updated(_length(max(items.length, index + 1), "a list's length"), [(index, kept(tensor))])
+    length = _length(max(items.length, index + 1), "a list's length")
+    changed = items.of(items.tensors.with_item(length, index, kept(tensor)))
     before, after = items.tensors.footprint, changed.tensors.footprint
     if items.dtype == VARIANT:  # inner lists share most of their tensors, so their sizes do not add up
         before, after = before - items.nbytes, after - changed.nbytes
@@ -186,16 +154,46 @@ def _pushed(items: TensorList, tensor: AnyArray) -> TensorList:
 
 @kernel("TensorListPushBack", constant_time=True)
 def push_back(input_handle: AnyArray, tensor: AnyArray) -> AnyArray:
-    dtype = tensor.dtype
-    items = _list(input_handle, dtype)
-    if dtype.hasobject or input_handle.ndim or 0 <= items.max_length <= items.length or items.length == _MAX_LENGTH:
-        return box(_pushed(items, tensor), VARIANT)
-    if items.element_shape != tensor.shape:
-        _require_fit(items, tensor.shape)
-    pushed = _Pushed(input_handle, items, tensor if tensor.base is None else kept(tensor))
-    if pushed.footprint % _CHECKED_GROWTH < tensor.nbytes + ENTRY_OVERHEAD and tensor.nbytes < _SMALL_BYTES:
-        reserve_bytes(pushed.footprint)
-    return box(pushed, VARIANT)
+    return box(_pushed(_list(input_handle, tensor.dtype), tensor), VARIANT)
+
+
+def _plain_list(handle: AnyArray, dtype: DType | None) -> TensorList | None:
+    """The list that a handle holds, if it does, and that is of numbers of this dtype."""
+    items = handle.item()[0] if handle.dtype == VARIANT and not handle.ndim else None
+    return items if isinstance(items, TensorList) and items.dtype == dtype and not items.dtype.hasobject else None
+
+
+def push_run(handle: AnyArray, tensors: Sequence[AnyArray]) -> AnyArray | None:
+    """`push_back` for several, or None if it would have to refuse one, check its room or copy much."""
+    dtypes, shapes = {tensor.dtype for tensor in tensors}, {tensor.shape for tensor in tensors}
+    items = _plain_list(handle, dtypes.pop())
+    if items is None or dtypes or not all(_fits(items.element_shape, shape) for shape in shapes):
+        return None
+    tree, length = items.tensors, items.length + len(tensors)
+    size = sum([tensor.nbytes for tensor in tensors])
+    if length > (items.max_length if items.max_length >= 0 else _MAX_LENGTH):
+        return None
+    if (tree.footprint + size + ENTRY_OVERHEAD * len(tensors)) // _CHECKED_GROWTH > tree.footprint // _CHECKED_GROWTH:
+        return None
+    tensors = [*map(compact, tensors)]
+    while tensors:
+        room = WIDTH - tree.length % WIDTH
+        run, tensors = tensors[:room], tensors[room:]
+        tree, size = tree.with_run(tree.length + len(run), tree.length, run, size, len(run)), 0
+    return box(items.of(tree), VARIANT)
+
+
+def pop_run(handle: AnyArray, dtype: DType | None) -> tuple[AnyArray, list[AnyArray]] | None:
+    """`pop_back` for the last few, or None if it would have to refuse, or to make one up."""
+    items = _plain_list(handle, dtype)
+    if items is None or not items.length:
+        return None
+    run = items.tensors.run_before(items.length)
+    sizes = [tensor.nbytes for tensor in run if tensor is not None]
+    if len(sizes) < len(run):
+        return None
+    length = items.length - len(run)
+    return box(items.of(items.tensors.with_run(length, length, [None] * len(run), -sum(sizes), -len(run))), VARIANT), run
 
 
 def _lists(handles: AnyArray, dtype: DType | None) -> list[TensorList]:
@@ -231,8 +229,6 @@ def pop_back(
     input_handle: AnyArray, element_shape: Index, *, element_dtype: DType | None = None
 ) -> tuple[AnyArray, AnyArray]:
     items = _list(input_handle, element_dtype)
-    if type(items) is _Pushed and (below := items.below) is not None:
-        return below, items.top
     if not items.length:
         raise InvalidArgument("cannot pop from an empty list")
     last = items.length - 1

@@ -26,9 +26,9 @@ def kept(tensor: Array) -> Array:
     return compact(tensor)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # not frozen, which would double the cost of making one
 class TensorList:
-    """An element that is unset stands for zeros."""
+    """It never changes. An element that is unset stands for zeros."""
 
     dtype: DType
     element_shape: PartialShape
@@ -45,7 +45,10 @@ class TensorList:
         return self.tensors.nbytes
 
     def updated(self, length: int, changes: Iterable[tuple[int, Array | None]] = ()) -> TensorList:
-        return TensorList(self.dtype, self.element_shape, self.tensors.updated(length, changes), self.max_length)
+        return self.of(self.tensors.updated(length, changes))
+
+    def of(self, tensors: Tensors) -> TensorList:
+        return TensorList(self.dtype, self.element_shape, tensors, self.max_length)
 
     def zeros_like(self) -> TensorList:
         reserve_bytes(self.tensors.footprint)
