@@ -42,7 +42,7 @@ run_began = ContextVar("run_began", default=0.0)
 
 def reserve(shape: Iterable[int], dtype: DType) -> None:
     """A kernel calls this before it allocates an output or scratch array that can outgrow its inputs."""
-    shape = [int(size) for size in shape]
+    shape = [*map(int, shape)]
     if len(shape) > MAX_RANK:
         raise InvalidArgument(f"the result would have {len(shape)} dimensions, and the most is {MAX_RANK}")
     if shape and min(shape) < 0:

@@ -50,7 +50,9 @@ class _Pruner:
     def __init__(self) -> None:
         self._room = _MAX_COPIED_STEPS
 
-    def block(self, program: Program, arguments: Sequence[int], results: Sequence[int], taken: Collection[Step] = ()) -> Block:
+    def block(
+        self, program: Program, arguments: Sequence[int], results: Sequence[int], taken: Collection[Step] = ()
+    ) -> Block:
         """Without the steps that are `taken` out of it."""
         assert program.ordered
         if program.routes:

@@ -327,7 +327,9 @@ class _Writer:
         self._write("", [*inputs, *references, *outputs])
         return outputs
 
-    def _call_on_loop(self, operation: KernelCall, inputs: list[Variable], references: list[Variable]) -> list[Variable]:
+    def _call_on_loop(
+        self, operation: KernelCall, inputs: list[Variable], references: list[Variable]
+    ) -> list[Variable]:
         """A kernel with small inputs, and state or results that only the event loop can count."""
         self._share(inputs)
         if not operation.stateful:

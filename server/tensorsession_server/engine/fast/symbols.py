@@ -78,7 +78,7 @@ class Symbol(NDArrayOperatorsMixin):
         raise Untraceable
 
     # An array's `**` has short cuts that round otherwise than the ufunc.
-    __getattr__ = __array__ = __bool__ = __iter__ = __index__ = __float__ = __setitem__ = __pow__ = __ipow__ = _refuse
+    __getattr__ = __array__ = __bool__ = __iter__ = __index__ = __float__ = __pow__ = __ipow__ = _refuse
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -148,7 +148,9 @@ class Symbol(NDArrayOperatorsMixin):
         return self._reduce(np.maximum, axis, **options)
 
     def __array_function__(self, function: Any, _: Any, operands: Sequence[Any], options: dict[str, Any]) -> Symbol:
-        self._tracer.require(not options and function in (np.where, np.concatenate))
+        self._tracer.require(not options and function in (np.where, np.concatenate, np.zeros))
+        if function is np.zeros:
+            return self._tracer.write("{0}({1}, {2})", [function, *operands], *operands)
         if function is np.where:
             dtype = np.result_type(*(each.dtype if isinstance(each, Symbol) else each for each in operands[1:]))
             shape = self._broadcast([getattr(each, "shape", ()) for each in operands])
@@ -194,6 +196,14 @@ class Symbol(NDArrayOperatorsMixin):
         index = index if isinstance(index, tuple) else (index,)
         self._tracer.require(all(type(part) in _BASIC_INDEX for part in index))
         return self._view("__getitem__", index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._tracer.require(self._is_private and self.ndim and isinstance(value, Symbol) and value.dtype == self.dtype)
+        self._tracer.require(type(index) is tuple and all(type(part) in _BASIC_INDEX for part in index))
+        self._tracer.require(stand_in(self.shape, self.dtype)[index].shape == value.shape)
+        changed = self._tracer.write("{0}; {0}[{1}] = {2}", [self, index, value], self.shape, self.dtype)
+        changed.variable.make_view_of([self.variable], is_whole=True)
+        self.variable = changed.variable
 
     def reshape(self, *shape: Any) -> Symbol:
         return self._view("reshape", stand_in(self.shape, self.dtype).reshape(*shape).shape)

@@ -49,13 +49,19 @@ def where(condition: Array) -> Array:
 def _number_by_value(values: Array) -> tuple[Array, Array]:
     """For a vector, or a matrix's rows: where each distinct one first is, in order, and which of those each one is."""
     reserve_result((4, values.size), INT64)
-    _, firsts, numbers = np.unique(
-        widened(values), return_index=True, return_inverse=True, equal_nan=False, axis=0 if values.ndim > 1 else None
-    )
-    order = np.argsort(firsts)
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order))
-    return firsts[order], ranks[numbers.reshape(-1)]
+    values = widened(values)
+    if values.ndim > 1:
+        values = np.unique(values, return_inverse=True, axis=0)[1].reshape(-1)
+    order = values.argsort()  # `np.unique` would sort stably, which takes several times as long
+    if not order.size:
+        return order, order
+    ordered, is_start = values[order], np.ones(len(order), bool)
+    is_start[1:] = ordered[1:] != ordered[:-1]
+    firsts = np.minimum.reduceat(order, is_start.nonzero()[0])
+    by_place, ranks, numbers = firsts.argsort(), np.empty_like(firsts), np.empty_like(order)
+    ranks[by_place] = np.arange(len(firsts))
+    numbers[order] = ranks[is_start.cumsum() - 1]
+    return firsts[by_place], numbers
 
 
 @kernel("Unique", dtypes=PLAIN, output_names=("y", "idx"))
@@ -119,10 +125,17 @@ def _largest(rows: Array, k: int) -> Array:
         return _descending_order(rows)[:, :k]
     # Only k values of each row need sorting: those over the k-th largest, and the first few that equal it.
     threshold = np.partition(rows, width - k, axis=1)[:, width - k, None]
-    above, tied = rows > threshold, rows == threshold
-    chosen = above | (tied & (tied.cumsum(axis=1) <= k - above.sum(axis=1, keepdims=True)))
-    columns = np.nonzero(chosen)[1].reshape(-1, k)
-    return np.take_along_axis(columns, _descending_order(rows[chosen].reshape(-1, k)), axis=1)
+    chosen = rows >= threshold
+    if np.count_nonzero(chosen) > k * len(rows):
+        above, tied = rows > threshold, rows == threshold
+        chosen = above | (tied & (tied.cumsum(axis=1) <= k - above.sum(axis=1, keepdims=True)))
+    columns = chosen.reshape(-1).nonzero()[0].reshape(-1, k) % width
+    return _of_each_row(columns, _descending_order(rows[chosen].reshape(-1, k)))
+
+
+def _of_each_row(rows: Array, positions: Array) -> Array:
+    picked: Array = rows[np.arange(len(rows))[:, None], positions]
+    return picked
 
 
 @kernel("TopK", dtypes=REAL, output_names=("values", "indices"))
@@ -139,7 +152,7 @@ def top_k(value: Array, *, k: int, index_type: DType = INT32) -> tuple[Array, Ar
     reserve_result(value.shape, INT64)
     rows = value.reshape(-1, width)
     positions = _largest(widened(rows), k)
-    return np.take_along_axis(rows, positions, axis=1).reshape(shape), positions.astype(index_type).reshape(shape)
+    return _of_each_row(rows, positions).reshape(shape), positions.astype(index_type).reshape(shape)
 
 
 @kernel("TopKV2", dtypes=REAL, output_names=("values", "indices"))

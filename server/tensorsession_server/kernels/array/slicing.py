@@ -5,9 +5,11 @@ from __future__ import annotations
 from types import EllipsisType
 from typing import TypeAlias
 
+import numpy as np
+
 from tensorsession._protocol.tensors import MAX_RANK
 from tensorsession.errors import InvalidArgument
-from tensorsession_server.kernels.arrays import require_shape, shape_operand, zeros
+from tensorsession_server.kernels.arrays import require_shape, reserve_result, shape_operand, zeros
 from tensorsession_server.kernels.registry import PLAIN, AnyArray, Array, Index, kernel
 
 BasicIndex: TypeAlias = tuple[int | slice | EllipsisType | None, ...]
@@ -125,11 +127,14 @@ def strided_slice_grad(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Array:
-    dx = zeros(shape_operand(shape, "shape"), dy.dtype)
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    window = dx[strided_index(dx.shape, begin, end, strides, *masks)]
-    require_shape(dy, window.shape, "dy")
-    window[...] = dy
+    sizes = tuple(shape_operand(shape, "shape"))
+    reserve_result(sizes, dy.dtype)
+    dx = zeros(sizes, dy.dtype) if dy.dtype.hasobject else np.zeros(sizes, dy.dtype, like=dy)
+    index = strided_index(
+        sizes, begin, end, strides, begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    )
+    require_shape(dy, np.ndarray(sizes, bool, b"0", 0, (0,) * len(sizes))[index].shape, "dy")
+    dx[index] = dy
     return dx
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensorsession._protocol.dtypes import DType
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arithmetic import combine_rows, divide_toward_zero, float_format, narrow, sum_dtype
-from tensorsession_server.kernels.arrays import reserve_result, scalar_int, widened, zeros
+from tensorsession_server.kernels.arrays import INT64, reserve_result, scalar_int, widened, zeros
 from tensorsession_server.kernels.registry import FLOAT, HALF, INTEGER, NUMERIC, REAL, Array, Index, kernel
 from tensorsession_server.kernels.work import reserve
 
@@ -51,10 +51,13 @@ def _reduce_runs(reduction: _Reduction, rows: Array, sorted_ids: Array, count: i
     reserve_result(shape, rows.dtype)
     result = np.full(shape, empty, rows.dtype)
     if rows.size:
-        starts = np.concatenate(([0], np.flatnonzero(sorted_ids[1:] != sorted_ids[:-1]) + 1))
+        is_bound = np.ones(len(rows) + 1, bool)
+        is_bound[1:-1] = sorted_ids[1:] != sorted_ids[:-1]
+        (bounds,) = is_bound.nonzero()
+        starts = bounds[:-1]
         totals = reduction.ufunc.reduceat(widened(rows), starts, 0, sum_dtype(rows.dtype))
         if reduction.divisor:
-            totals = _divide_rows(totals, reduction.divisor(np.diff(starts, append=len(rows))))
+            totals = _divide_rows(totals, reduction.divisor(bounds[1:] - starts))
         result[sorted_ids[starts]] = totals
     return result
 
@@ -160,8 +163,8 @@ def _register_sparse(name: str, reduction: _Reduction) -> None:
         rows = widened(_pick_rows(grad, segment_ids, "segment_ids"))
         if not reduction.divisor:
             return rows
-        _, segment, sizes = np.unique(segment_ids, return_inverse=True, return_counts=True)
-        return _divide_rows(rows, reduction.divisor(sizes)[segment])
+        reserve((len(grad),), INT64)
+        return _divide_rows(rows, reduction.divisor(np.bincount(segment_ids))[segment_ids])
 
     @kernel(f"{op}Grad", dtypes=FLOAT)
     def dense_gradient(grad: Array, indices: Index, segment_ids: Index, output_dim0: Index) -> Array:

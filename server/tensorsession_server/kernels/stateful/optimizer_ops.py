@@ -55,7 +55,7 @@ def _kernel_for(formula: Formula, on_resources: bool, by_rows: bool) -> Callable
             variable.read()
             variable.require_dtype(grad.dtype)
         for name, operand in zip(operand_names, operands, strict=True):
-            if name != "grad":
+            if operand.ndim and name != "grad":
                 require_rank(operand, 0, name)
 
         def step(values: Sequence[Array], gradient: Array) -> Sequence[Array]:

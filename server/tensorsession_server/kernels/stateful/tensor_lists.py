@@ -193,7 +193,9 @@ def pop_run(handle: AnyArray, dtype: DType | None) -> tuple[AnyArray, list[AnyAr
     if len(sizes) < len(run):
         return None
     length = items.length - len(run)
-    return box(items.of(items.tensors.with_run(length, length, [None] * len(run), -sum(sizes), -len(run))), VARIANT), run
+    return box(
+        items.of(items.tensors.with_run(length, length, [None] * len(run), -sum(sizes), -len(run))), VARIANT
+    ), run
 
 
 def _lists(handles: AnyArray, dtype: DType | None) -> list[TensorList]:

@@ -22,8 +22,11 @@ from tensorsession_server.resources.variable import ResourceVariable, Variable
 
 def rounds(rows: AnyArray) -> Iterator[AnyArray]:
     """Splits the positions in `rows` so that no round names a row twice, and a row's turns keep their order."""
+    ordered = np.sort(rows)
+    if len(rows) and np.count_nonzero(ordered[1:] == ordered[:-1]) == 0:
+        yield np.arange(len(rows))
+        return
     order = np.argsort(rows, kind="stable")
-    ordered = rows[order]
     turns = np.arange(len(rows)) - np.searchsorted(ordered, ordered)
     by_turn = order[np.argsort(turns, kind="stable")]
     start = 0

@@ -26,7 +26,8 @@ def _tokens(texts: list[bytes], split: Callable[[bytes], list[bytes]], cuts: int
 
 
 def _count_of_any(texts: list[bytes], delimiters: bytes) -> int:
-    return sum(len(text) - len(text.translate(None, delimiters)) for text in texts)
+    kept = map(bytes.translate, texts, itertools.repeat(None), itertools.repeat(delimiters))
+    return sum(map(len, texts)) - sum(map(len, kept))
 
 
 @kernel("StringSplit", dtypes=STRINGS, output_names=_OUTPUTS)
@@ -40,7 +41,7 @@ def split_at_any(input: Array, delimiter: Array, *, skip_empty: bool = True) -> 
 
     def split(text: bytes) -> list[bytes]:
         tokens = text.translate(all_to_first).split(first)
-        return list(filter(None, tokens)) if skip_empty or not text else tokens
+        return list(filter(None, tokens)) if (skip_empty or not text) and b"" in tokens else tokens
 
     return _tokens(texts, split, _count_of_any(texts, delimiters))
 
