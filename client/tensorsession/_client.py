@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+import socket
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -42,6 +45,7 @@ class Options:
     timeout: float
     reconnect_timeout: float
     credentials: Credentials
+    name: str
 
     @classmethod
     def of(
@@ -55,9 +59,12 @@ class Options:
         reconnect_timeout: float | None = 15,
         token: str | None = None,
         tls: bool | Tls | None = None,
+        name: str | None = None,
     ) -> Options:
-        if session_id is not None and (target is None or lease is not None):
-            raise InvalidArgument("to join a session, give its server's address, and no lease: it has one")
+        if session_id is not None and (target is None or lease is not None or name is not None):
+            raise InvalidArgument("to join a session, give its server's address, and no lease or name: it has its own")
+        if len(name := text("" if name is None else name, "name")) > m.LONGEST_CLIENT_TEXT:
+            raise InvalidArgument(f"name has {len(name)} characters, and may have at most {m.LONGEST_CLIENT_TEXT}")
         if transport not in get_args(Transport):
             raise InvalidArgument(f"transport must be one of {get_args(Transport)}, not {transport!r}")
         if target is None and (token or tls):
@@ -66,7 +73,20 @@ class Options:
         patience = duration(timeout), duration(reconnect_timeout, "reconnect_timeout")
         timeouts = [math.inf if seconds is None else seconds for seconds in patience]
         session_id = None if session_id is None else text(session_id, "session_id")
-        return cls(target, session_id, duration(lease, "lease"), close_on_exit, transport, *timeouts, credentials)  # type: ignore[call-arg, arg-type]
+        return cls(target, session_id, duration(lease, "lease"), close_on_exit, transport, *timeouts, credentials, name)  # type: ignore[call-arg, arg-type]
+
+
+def _this_process(name: str) -> m.ClientInfo:
+    """The program's arguments are left out, as they may hold secrets."""
+    program = os.path.basename(sys.argv[0]) if sys.argv else ""
+    if program == "__main__.py":
+        program = os.path.basename(os.path.dirname(sys.argv[0]))
+    if program in ("", "-", "-c", "-m"):
+        program = "python"
+    host, program = (
+        each.encode(errors="replace").decode()[: m.LONGEST_CLIENT_TEXT] for each in (socket.gethostname(), program)
+    )
+    return m.ClientInfo(name, host, os.getpid(), program)
 
 
 class Client:
@@ -119,7 +139,7 @@ class Client:
         if response is None:
             # A session that is meant to outlive this process can promise nothing.
             interval = min((options.lease or math.inf) / 4, LONGEST_RENEW_INTERVAL) if options.close_on_exit else None
-            response = yield self.call(m.CreateSession(None, options.lease, interval))
+            response = yield self.call(m.CreateSession(None, options.lease, interval, _this_process(options.name)))
             self.session_id, self.lifetime.ends_session = response.session_id, True
         self.lease.begin(self.session_id, response.lease)
         self.is_open = True

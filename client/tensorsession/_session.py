@@ -312,6 +312,7 @@ def connect(
     reconnect_timeout: float | None = 15,
     token: str | None = None,
     tls: bool | Tls | None = None,
+    name: str | None = None,
 ) -> Session:
     """Starts a session on the server at `target`, "host:port". With none, starts a private server for it.
 
@@ -324,8 +325,11 @@ def connect(
     reconnect_timeout: how long a call keeps trying when the connection is lost. No call is applied twice.
     token: one from the server's token file; "" for none. By default, TENSORSESSION_TOKEN or TENSORSESSION_TOKEN_FILE.
     tls: True, False, or a `ts.Tls`. By default, as TENSORSESSION_TLS and the variables that start so say.
+    name: what `tensorsession ls` and the status page call the new session, beside its program, host and process id.
     """
-    options = Options.of(target, session_id, lease, close_on_exit, transport, timeout, reconnect_timeout, token, tls)
+    options = Options.of(
+        target, session_id, lease, close_on_exit, transport, timeout, reconnect_timeout, token, tls, name
+    )
     return Session(Execution().block(opened(options, EmbeddedServer() if target is None else None)))
 
 

@@ -192,10 +192,7 @@ def _open_metrics_port(
         return None
     from tensorsession_server.monitoring.http_server import HttpServer
 
-    try:
-        return HttpServer(address, host, authenticator, tls, dispatcher).url
-    except OSError as error:
-        raise _cannot_listen(address, error, "--metrics-listen") from None
+    return HttpServer(host, dispatcher, authenticator).start(_bind(address, "--metrics-listen"), address, tls)
 
 
 def _announce(settings: Settings, address: Address, direct: Address | None, status_page: str | None) -> None:

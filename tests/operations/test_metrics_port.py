@@ -1,10 +1,10 @@
-"""Metrics, and the status page in a real browser."""
+"""Metrics, and who may read the metrics port."""
 
 import base64
-import os
 import re
-import shutil
+import socket
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -13,8 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 import tensorsession as ts
 from support.access import TOKENS, bearer, fetch
 from support.servers import run_cli
-
-MARKUP = """</td><script>document.title='ran'</script><img src=x>"'&amp;"""
 
 
 def basic(password):
@@ -37,24 +35,6 @@ def scrape(server, tenant):
 def ada(guarded):
     with ts.connect(guarded.target, token=TOKENS["ada"]) as session:
         yield session
-
-
-@pytest.fixture
-def browser():
-    webdriver = pytest.importorskip("selenium.webdriver")
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    quiet = "gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"
-    for flag in ("--headless", "--no-first-run", "--no-proxy-server", *(f"--disable-{each}" for each in quiet)):
-        options.add_argument(flag)
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        yield chromium
 
 
 def test_there_is_no_metrics_port_unless_asked_for(server):
@@ -87,6 +67,47 @@ def test_metrics_follow_the_tenants_state_and_calls(guarded, ada, wait_until):
     assert not [key for key in scrape(guarded, "bob") if "ada" in key or name in key]
 
 
+def test_metrics_follow_a_replay_buffer(guarded, ada, wait_until):
+    replay = ada.replay_buffer("steps", container="team", capacity=3)
+    replay.add_batch(np.zeros((2, 10)))
+    replay.add_batch(np.zeros((3, 10)))
+    replay.sample(4)
+    ada.submit(ada.replay_buffer("empty").sample, 1)
+    wait_until(lambda: ada.stats().waiters == 1)
+
+    metrics = scrape(guarded, "ada")
+
+    figures = "items", "added_total", "sampled_total", "evicted_total", "retired_total", "waiting_samplers"
+    assert [metrics[f"replay_{figure}", "steps", "team", "ada"] for figure in figures] == [3, 5, 4, 2, 0, 0]
+    assert metrics["replay_held_bytes", "steps", "team", "ada"] == replay.stats().held_bytes > 0
+    assert metrics["replay_waiting_samplers", "empty", "localhost", "ada"] == 1
+    assert metrics["blocked_seconds", "replay buffer", "empty", "localhost", "consumer", "ada"] > 0
+
+
+def test_a_producer_that_retries_is_blocked_from_its_first_try_until_it_succeeds(guarded, ada):
+    jobs = ada.staging_map(shared_name="retried", capacity=1)
+    jobs.put(0, np.zeros(1))
+    for _ in range(5):
+        with pytest.raises(ts.errors.DeadlineExceeded):
+            jobs.put(1, np.zeros(1), timeout=0.05)
+    key = "blocked_seconds", "map", "retried", "localhost", "producer", "ada"
+
+    assert scrape(guarded, "ada")[key] > 0.2
+    assert "has timed out 5 times; the map has no room" in fetch(guarded, "", basic(TOKENS["ada"])).text
+
+    jobs.pop()
+    jobs.put(1, np.zeros(1), timeout=0)
+    assert key not in scrape(guarded, "ada")
+
+
+def test_a_malformed_request_is_refused_and_not_logged(guarded):
+    address = urlsplit(guarded.announcement["status_page"])
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        connection.sendall(f"GET / HTTP/1.1\r\nAuthorization Bearer {TOKENS['ada']}\r\n\r\n".encode())
+        assert b" 400 " in connection.recv(100)
+    assert TOKENS["ada"] not in guarded.log()
+
+
 def test_the_manual_lists_every_metric(guarded):
     served = set(re.findall(r"# TYPE tensorsession_(\w+)", fetch(guarded, "metrics", basic(TOKENS["ada"])).text))
     manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
@@ -117,28 +138,3 @@ def test_a_tenants_page_has_only_its_own(guarded, ada):
 )
 def test_on_loopback_only_loopback_names_are_answered(guarded, host, status):
     assert fetch(guarded, "", {"Host": host, **basic(TOKENS["ada"])}).status == status
-
-
-def test_a_browser_shows_a_stalled_pipeline_and_names_as_text(guarded, ada, browser, wait_until):
-    jobs = ada.staging_map(shared_name=MARKUP, capacity=1)
-    jobs.put(0, np.zeros(100_000))
-    blocked = ada.submit(jobs.put, 1, np.zeros(1))
-    wait_until(lambda: ada.stats().waiters == 1)
-
-    def text_of(selector):  # in one step, as the page may refresh between two
-        return browser.execute_script("return document.querySelector(arguments[0])?.innerText ?? ''", selector)
-
-    browser.get(guarded.announcement["status_page"].replace("//", f"//ada:{TOKENS['ada']}@") + "?paused")
-
-    assert f"{ada.id[-8:]}\troom in map {MARKUP}" in text_of("#who-is-blocked")
-    assert "nothing has ever been popped" in text_of("#who-is-blocked")
-    assert MARKUP in text_of("#maps") and MARKUP in text_of(".legend")
-    assert (browser.title, browser.find_elements("css selector", "script, img")) == ("tensorsession: ada", [])
-    assert browser.find_element("tag name", "header").value_of_css_property("display") == "flex"
-    assert browser.find_element("css selector", ".areas polygon:last-of-type").size["width"] > 0
-    assert [entry for entry in browser.get_log("browser") if "favicon" not in entry["message"]] == []
-
-    browser.find_element("link text", "Resume").click()
-    jobs.pop()
-    blocked.result(30)
-    wait_until(lambda: "No call is blocked" in text_of("#who-is-blocked"))

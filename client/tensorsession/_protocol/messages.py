@@ -21,6 +21,7 @@ Int32: TypeAlias = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 Int64: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 UInt32: TypeAlias = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 UInt64: TypeAlias = Annotated[int, Meta(ge=0)]
+LONGEST_CLIENT_TEXT = 256
 LONGEST_SECONDS = 315_576_000_000  # that a Duration may hold
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=LONGEST_SECONDS)]
 # None is any rank, and a None within is any length.
@@ -146,10 +147,18 @@ class ServerInfo(Message):
     window_bytes: int = 0
 
 
+class ClientInfo(Message):
+    name: str = ""
+    host: str = ""
+    pid: UInt32 = 0
+    program: str = ""
+
+
 class CreateSession(Message):
     graph: GraphDef | None = None
     lease: Seconds | None = None
     renew_interval: Seconds | None = None
+    client: ClientInfo | None = None
 
 
 class NewSession(Message):
@@ -758,6 +767,8 @@ class ListResources(Message):
     limit: UInt32 = 0
     tensors: bool = False
     this_shard: bool = False
+    filter: str = ""
+    blocked_first: bool = False
 
 
 class ListedSession(Message):
@@ -769,6 +780,7 @@ class ListedSession(Message):
     calls: int
     taken_items: int
     age_seconds: float
+    client: ClientInfo | None = None
 
 
 class ListedHandle(Message):
@@ -823,6 +835,7 @@ class ListedWait(Message):
     key: int | None
     age_seconds: float
     cause: str
+    client: ClientInfo | None = None
 
 
 class Listing(Message):

@@ -55,6 +55,8 @@ class Method:
     changes_state: bool = False
     # It takes a timeout.
     waits: bool = False
+    # It adds items to a map or a buffer. Any other call that waits on one is a consumer.
+    produces: bool = False
     # It only ends what was begun, so a server that is stopping still serves it, and a shard never cuts it short.
     ends_work: bool = False
     # A client makes it by itself or ignores its errors, so it cannot bring the user news of a restart.
@@ -122,8 +124,8 @@ METHODS = (
     Method("TensorArrayGradient", m.TensorArrayGradient, m.NewTensorArray),
     Method("TensorArrayClose", m.TensorArrayClose, m.Done, changes_state=True, ends_work=True),
 
-    Method("MapPut", m.MapPut, m.Key, Route.PUT, changes_state=True, waits=True),
-    Method("MapPutMany", m.MapPutMany, m.Keys, Route.PUT_MANY, changes_state=True, waits=True),
+    Method("MapPut", m.MapPut, m.Key, Route.PUT, changes_state=True, waits=True, produces=True),
+    Method("MapPutMany", m.MapPutMany, m.Keys, Route.PUT_MANY, changes_state=True, waits=True, produces=True),
     Method("MapPeek", m.MapPeek, m.Peeked, Route.PEEK, waits=True),
     Method("MapPeekMany", m.MapPeekMany, m.Items, Route.KEYS, waits=True),
     Method("MapKeys", m.MapKeys, m.Keys, Route.KEYS),
@@ -139,7 +141,7 @@ METHODS = (
     Method("MapWatch", m.MapWatch, m.PartitionState, Route.HERE, waits=True),
     Method("MapOp", m.MapOp, m.MapOpResult, Route.GRAPH_OP, changes_state=True, undo=_give_back, lends=True),
 
-    Method("ReplayAdd", m.ReplayAdd, m.Added, Route.REPLAY, changes_state=True, waits=True),
+    Method("ReplayAdd", m.ReplayAdd, m.Added, Route.REPLAY, changes_state=True, waits=True, produces=True),
     Method("ReplaySample", m.ReplaySample, m.Sampled, Route.REPLAY, changes_state=True, waits=True),
     Method("ReplaySetPriorities", m.ReplaySetPriorities, m.Done, Route.REPLAY, changes_state=True),
     Method("ReplayStats", m.GetReplayStats, m.DescribedReplay, Route.REPLAY),

@@ -24,10 +24,11 @@ _sym_db = _symbol_database.Default()
 
 from tensorsession.v1 import model_pb2 as tensorsession_dot_v1_dot_model__pb2
 from tensorsession.v1 import replay_pb2 as tensorsession_dot_v1_dot_replay__pb2
+from tensorsession.v1 import session_pb2 as tensorsession_dot_v1_dot_session__pb2
 from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging__map__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/listing.proto\x12\x10tensorsession.v1\x1a\x1ctensorsession/v1/model.proto\x1a\x1dtensorsession/v1/replay.proto\x1a\"tensorsession/v1/staging_map.proto\"J\n\x14ListResourcesRequest\x12\r\n\x05limit\x18\x01 \x01(\r\x12\x0f\n\x07tensors\x18\x02 \x01(\x08\x12\x12\n\nthis_shard\x18\x03 \x01(\x08\"\xa8\x01\n\rListedSession\x12\r\n\x05label\x18\x01 \x01(\t\x12\x12\n\nheld_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07handles\x18\x03 \x01(\x04\x12\x15\n\rtensor_arrays\x18\x04 \x01(\x04\x12\x13\n\x0bgraph_nodes\x18\x05 \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x06 \x01(\x04\x12\x13\n\x0btaken_items\x18\x07 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x08 \x01(\x01\"u\n\x0cListedHandle\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\x12\n\nheld_bytes\x18\x05 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\"y\n\x11ListedTensorArray\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x12\n\nheld_bytes\x18\x05 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\"\\\n\tListedMap\x12)\n\x05stats\x18\x01 \x01(\x0b\x32\x1a.tensorsession.v1.MapStats\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\"\xa1\x01\n\x0bListedModel\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nheld_bytes\x18\x03 \x01(\x04\x12\x10\n\x08sessions\x18\x04 \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12+\n\x05stats\x18\x07 \x01(\x0b\x32\x1c.tensorsession.v1.ModelStats\"\x9c\x01\n\nListedWait\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x08producer\x18\x02 \x01(\x08\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x11\n\tcontainer\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x10\n\x03key\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0b\x61ge_seconds\x18\x07 \x01(\x01\x12\r\n\x05\x63\x61use\x18\x08 \x01(\tB\x06\n\x04_key\"\xd9\x05\n\x15ListResourcesResponse\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nheld_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x31\n\x08sessions\x18\x05 \x03(\x0b\x32\x1f.tensorsession.v1.ListedSession\x12\x15\n\rsession_count\x18\x06 \x01(\x04\x12/\n\x07handles\x18\x07 \x03(\x0b\x32\x1e.tensorsession.v1.ListedHandle\x12\x14\n\x0chandle_count\x18\x08 \x01(\x04\x12:\n\rtensor_arrays\x18\t \x03(\x0b\x32#.tensorsession.v1.ListedTensorArray\x12\x1a\n\x12tensor_array_count\x18\n \x01(\x04\x12)\n\x04maps\x18\x0b \x03(\x0b\x32\x1b.tensorsession.v1.ListedMap\x12\x11\n\tmap_count\x18\x0c \x01(\x04\x12+\n\x05waits\x18\r \x03(\x0b\x32\x1c.tensorsession.v1.ListedWait\x12\x12\n\nwait_count\x18\x0e \x01(\x04\x12-\n\x06models\x18\x10 \x03(\x0b\x32\x1d.tensorsession.v1.ListedModel\x12\x13\n\x0bmodel_count\x18\x11 \x01(\x04\x12\x16\n\x0emissing_shards\x18\x12 \x03(\r\x12\x33\n\tresources\x18\x13 \x03(\x0b\x32 .tensorsession.v1.ListedResource\x12\x16\n\x0eresource_count\x18\x14 \x01(\x04\x12\x35\n\x0ereplay_buffers\x18\x15 \x03(\x0b\x32\x1d.tensorsession.v1.ReplayStats\x12\x1b\n\x13replay_buffer_count\x18\x16 \x01(\x04\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"r\n\x0eListedResource\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x12\n\nheld_bytes\x18\x06 \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/listing.proto\x12\x10tensorsession.v1\x1a\x1ctensorsession/v1/model.proto\x1a\x1dtensorsession/v1/replay.proto\x1a\x1etensorsession/v1/session.proto\x1a\"tensorsession/v1/staging_map.proto\"q\n\x14ListResourcesRequest\x12\r\n\x05limit\x18\x01 \x01(\r\x12\x0f\n\x07tensors\x18\x02 \x01(\x08\x12\x12\n\nthis_shard\x18\x03 \x01(\x08\x12\x0e\n\x06\x66ilter\x18\x04 \x01(\t\x12\x15\n\rblocked_first\x18\x05 \x01(\x08\"\xd6\x01\n\rListedSession\x12\r\n\x05label\x18\x01 \x01(\t\x12\x12\n\nheld_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07handles\x18\x03 \x01(\x04\x12\x15\n\rtensor_arrays\x18\x04 \x01(\x04\x12\x13\n\x0bgraph_nodes\x18\x05 \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x06 \x01(\x04\x12\x13\n\x0btaken_items\x18\x07 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x08 \x01(\x01\x12,\n\x06\x63lient\x18\t \x01(\x0b\x32\x1c.tensorsession.v1.ClientInfo\"u\n\x0cListedHandle\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\x12\n\nheld_bytes\x18\x05 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\"y\n\x11ListedTensorArray\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x12\n\nheld_bytes\x18\x05 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\"\\\n\tListedMap\x12)\n\x05stats\x18\x01 \x01(\x0b\x32\x1a.tensorsession.v1.MapStats\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\"\xa1\x01\n\x0bListedModel\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nheld_bytes\x18\x03 \x01(\x04\x12\x10\n\x08sessions\x18\x04 \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x05 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x06 \x01(\x01\x12+\n\x05stats\x18\x07 \x01(\x0b\x32\x1c.tensorsession.v1.ModelStats\"\xca\x01\n\nListedWait\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x08producer\x18\x02 \x01(\x08\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x11\n\tcontainer\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x10\n\x03key\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0b\x61ge_seconds\x18\x07 \x01(\x01\x12\r\n\x05\x63\x61use\x18\x08 \x01(\t\x12,\n\x06\x63lient\x18\t \x01(\x0b\x32\x1c.tensorsession.v1.ClientInfoB\x06\n\x04_key\"\xd9\x05\n\x15ListResourcesResponse\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nheld_bytes\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x31\n\x08sessions\x18\x05 \x03(\x0b\x32\x1f.tensorsession.v1.ListedSession\x12\x15\n\rsession_count\x18\x06 \x01(\x04\x12/\n\x07handles\x18\x07 \x03(\x0b\x32\x1e.tensorsession.v1.ListedHandle\x12\x14\n\x0chandle_count\x18\x08 \x01(\x04\x12:\n\rtensor_arrays\x18\t \x03(\x0b\x32#.tensorsession.v1.ListedTensorArray\x12\x1a\n\x12tensor_array_count\x18\n \x01(\x04\x12)\n\x04maps\x18\x0b \x03(\x0b\x32\x1b.tensorsession.v1.ListedMap\x12\x11\n\tmap_count\x18\x0c \x01(\x04\x12+\n\x05waits\x18\r \x03(\x0b\x32\x1c.tensorsession.v1.ListedWait\x12\x12\n\nwait_count\x18\x0e \x01(\x04\x12-\n\x06models\x18\x10 \x03(\x0b\x32\x1d.tensorsession.v1.ListedModel\x12\x13\n\x0bmodel_count\x18\x11 \x01(\x04\x12\x16\n\x0emissing_shards\x18\x12 \x03(\r\x12\x33\n\tresources\x18\x13 \x03(\x0b\x32 .tensorsession.v1.ListedResource\x12\x16\n\x0eresource_count\x18\x14 \x01(\x04\x12\x35\n\x0ereplay_buffers\x18\x15 \x03(\x0b\x32\x1d.tensorsession.v1.ReplayStats\x12\x1b\n\x13replay_buffer_count\x18\x16 \x01(\x04\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"r\n\x0eListedResource\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x11\n\tcontainer\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x12\n\nheld_bytes\x18\x06 \x01(\x04\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,22 +36,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorsession.v1.listing_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z tensorsession/v1;tensorsessionv1'
-  _globals['_LISTRESOURCESREQUEST']._serialized_start=149
-  _globals['_LISTRESOURCESREQUEST']._serialized_end=223
-  _globals['_LISTEDSESSION']._serialized_start=226
-  _globals['_LISTEDSESSION']._serialized_end=394
-  _globals['_LISTEDHANDLE']._serialized_start=396
-  _globals['_LISTEDHANDLE']._serialized_end=513
-  _globals['_LISTEDTENSORARRAY']._serialized_start=515
-  _globals['_LISTEDTENSORARRAY']._serialized_end=636
-  _globals['_LISTEDMAP']._serialized_start=638
-  _globals['_LISTEDMAP']._serialized_end=730
-  _globals['_LISTEDMODEL']._serialized_start=733
-  _globals['_LISTEDMODEL']._serialized_end=894
-  _globals['_LISTEDWAIT']._serialized_start=897
-  _globals['_LISTEDWAIT']._serialized_end=1053
-  _globals['_LISTRESOURCESRESPONSE']._serialized_start=1056
-  _globals['_LISTRESOURCESRESPONSE']._serialized_end=1785
-  _globals['_LISTEDRESOURCE']._serialized_start=1787
-  _globals['_LISTEDRESOURCE']._serialized_end=1901
+  _globals['_LISTRESOURCESREQUEST']._serialized_start=181
+  _globals['_LISTRESOURCESREQUEST']._serialized_end=294
+  _globals['_LISTEDSESSION']._serialized_start=297
+  _globals['_LISTEDSESSION']._serialized_end=511
+  _globals['_LISTEDHANDLE']._serialized_start=513
+  _globals['_LISTEDHANDLE']._serialized_end=630
+  _globals['_LISTEDTENSORARRAY']._serialized_start=632
+  _globals['_LISTEDTENSORARRAY']._serialized_end=753
+  _globals['_LISTEDMAP']._serialized_start=755
+  _globals['_LISTEDMAP']._serialized_end=847
+  _globals['_LISTEDMODEL']._serialized_start=850
+  _globals['_LISTEDMODEL']._serialized_end=1011
+  _globals['_LISTEDWAIT']._serialized_start=1014
+  _globals['_LISTEDWAIT']._serialized_end=1216
+  _globals['_LISTRESOURCESRESPONSE']._serialized_start=1219
+  _globals['_LISTRESOURCESRESPONSE']._serialized_end=1948
+  _globals['_LISTEDRESOURCE']._serialized_start=1950
+  _globals['_LISTEDRESOURCE']._serialized_end=2064
 # @@protoc_insertion_point(module_scope)

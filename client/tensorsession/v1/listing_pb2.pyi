@@ -1,5 +1,6 @@
 from tensorsession.v1 import model_pb2 as _model_pb2
 from tensorsession.v1 import replay_pb2 as _replay_pb2
+from tensorsession.v1 import session_pb2 as _session_pb2
 from tensorsession.v1 import staging_map_pb2 as _staging_map_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -10,17 +11,21 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ListResourcesRequest(_message.Message):
-    __slots__ = ("limit", "tensors", "this_shard")
+    __slots__ = ("limit", "tensors", "this_shard", "filter", "blocked_first")
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     THIS_SHARD_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_FIRST_FIELD_NUMBER: _ClassVar[int]
     limit: int
     tensors: bool
     this_shard: bool
-    def __init__(self, limit: _Optional[int] = ..., tensors: bool = ..., this_shard: bool = ...) -> None: ...
+    filter: str
+    blocked_first: bool
+    def __init__(self, limit: _Optional[int] = ..., tensors: bool = ..., this_shard: bool = ..., filter: _Optional[str] = ..., blocked_first: bool = ...) -> None: ...
 
 class ListedSession(_message.Message):
-    __slots__ = ("label", "held_bytes", "handles", "tensor_arrays", "graph_nodes", "calls", "taken_items", "age_seconds")
+    __slots__ = ("label", "held_bytes", "handles", "tensor_arrays", "graph_nodes", "calls", "taken_items", "age_seconds", "client")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     HANDLES_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +34,7 @@ class ListedSession(_message.Message):
     CALLS_FIELD_NUMBER: _ClassVar[int]
     TAKEN_ITEMS_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     label: str
     held_bytes: int
     handles: int
@@ -37,7 +43,8 @@ class ListedSession(_message.Message):
     calls: int
     taken_items: int
     age_seconds: float
-    def __init__(self, label: _Optional[str] = ..., held_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., tensor_arrays: _Optional[int] = ..., graph_nodes: _Optional[int] = ..., calls: _Optional[int] = ..., taken_items: _Optional[int] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+    client: _session_pb2.ClientInfo
+    def __init__(self, label: _Optional[str] = ..., held_bytes: _Optional[int] = ..., handles: _Optional[int] = ..., tensor_arrays: _Optional[int] = ..., graph_nodes: _Optional[int] = ..., calls: _Optional[int] = ..., taken_items: _Optional[int] = ..., age_seconds: _Optional[float] = ..., client: _Optional[_Union[_session_pb2.ClientInfo, _Mapping]] = ...) -> None: ...
 
 class ListedHandle(_message.Message):
     __slots__ = ("label", "session", "dtype", "shape", "held_bytes", "age_seconds")
@@ -100,7 +107,7 @@ class ListedModel(_message.Message):
     def __init__(self, label: _Optional[str] = ..., name: _Optional[str] = ..., held_bytes: _Optional[int] = ..., sessions: _Optional[int] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ..., stats: _Optional[_Union[_model_pb2.ModelStats, _Mapping]] = ...) -> None: ...
 
 class ListedWait(_message.Message):
-    __slots__ = ("session", "producer", "kind", "container", "name", "key", "age_seconds", "cause")
+    __slots__ = ("session", "producer", "kind", "container", "name", "key", "age_seconds", "cause", "client")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PRODUCER_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +116,7 @@ class ListedWait(_message.Message):
     KEY_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     session: str
     producer: bool
     kind: str
@@ -117,7 +125,8 @@ class ListedWait(_message.Message):
     key: int
     age_seconds: float
     cause: str
-    def __init__(self, session: _Optional[str] = ..., producer: bool = ..., kind: _Optional[str] = ..., container: _Optional[str] = ..., name: _Optional[str] = ..., key: _Optional[int] = ..., age_seconds: _Optional[float] = ..., cause: _Optional[str] = ...) -> None: ...
+    client: _session_pb2.ClientInfo
+    def __init__(self, session: _Optional[str] = ..., producer: bool = ..., kind: _Optional[str] = ..., container: _Optional[str] = ..., name: _Optional[str] = ..., key: _Optional[int] = ..., age_seconds: _Optional[float] = ..., cause: _Optional[str] = ..., client: _Optional[_Union[_session_pb2.ClientInfo, _Mapping]] = ...) -> None: ...
 
 class ListResourcesResponse(_message.Message):
     __slots__ = ("tenant", "held_bytes", "used_bytes", "memory_limit", "sessions", "session_count", "handles", "handle_count", "tensor_arrays", "tensor_array_count", "maps", "map_count", "waits", "wait_count", "models", "model_count", "missing_shards", "resources", "resource_count", "replay_buffers", "replay_buffer_count", "epoch")

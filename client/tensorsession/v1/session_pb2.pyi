@@ -43,16 +43,30 @@ class GetServerInfoResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., local_lane: _Optional[bytes] = ..., express_version: _Optional[int] = ..., cluster: _Optional[_Union[_cluster_pb2.ClusterInfo, _Mapping]] = ..., direct: _Optional[bytes] = ..., window_bytes: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class CreateSessionRequest(_message.Message):
-    __slots__ = ("graph", "lease", "renew_interval", "call_id")
+    __slots__ = ("graph", "lease", "renew_interval", "client", "call_id")
     GRAPH_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     RENEW_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     graph: _graph_pb2.GraphDef
     lease: _duration_pb2.Duration
     renew_interval: _duration_pb2.Duration
+    client: ClientInfo
     call_id: _call_pb2.CallId
-    def __init__(self, graph: _Optional[_Union[_graph_pb2.GraphDef, _Mapping]] = ..., lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., renew_interval: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+    def __init__(self, graph: _Optional[_Union[_graph_pb2.GraphDef, _Mapping]] = ..., lease: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., renew_interval: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., client: _Optional[_Union[ClientInfo, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class ClientInfo(_message.Message):
+    __slots__ = ("name", "host", "pid", "program")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    host: str
+    pid: int
+    program: str
+    def __init__(self, name: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., program: _Optional[str] = ...) -> None: ...
 
 class CreateSessionResponse(_message.Message):
     __slots__ = ("session_id", "lease", "epoch")

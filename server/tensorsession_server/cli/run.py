@@ -59,7 +59,7 @@ def run(
     from tensorsession_server.cli import saved_models
     from tensorsession_server.cli.graph_file import read_graph
     from tensorsession_server.cli.tensor_files import check_output, described, write_tensors
-    from tensorsession_server.monitoring.readings import printable
+    from tensorsession_server.monitoring.names import printable
 
     if output is not None:
         check_output(output)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import FROM_WIRE, dtype_name
 from tensorsession._protocol.text import format_bytes
 from tensorsession_server.monitoring import readings
+from tensorsession_server.monitoring.names import client_name, place_name, place_path, printable, shell_word
 from tensorsession_server.monitoring.readings import Sample, format_age
 
 _FIELDS_SHOWN = 8
+_WIDEST_COLUMN = 60  # a longer cell pushes only its own row aside
 
 
 class _Table(NamedTuple):
@@ -27,7 +30,7 @@ class _Table(NamedTuple):
         columns = [
             [cell.rjust(width) if heading.startswith("#") else cell.ljust(width) for cell in column]
             for heading, column in zip(self.headings, zip(*cells, strict=True), strict=True)
-            for width in [max(map(len, column))]
+            for width in [min(_WIDEST_COLUMN, max(map(len, column)))]
         ]
         more = [f"and {self.total - len(shown):,} more"] if self.total > len(shown) else []
         return ["", *("  ".join(row).rstrip() for row in zip(*columns, strict=True)), *more]
@@ -60,10 +63,10 @@ def as_json(value: Any) -> Any:
     return [as_json(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def lines(listing: m.Listing, samples: tuple[Sample, Sample] | None = None, height: int | None = None) -> list[str]:
+def lines(listing: m.Listing, samples: Sequence[Sample] | None = None, height: int | None = None) -> list[str]:
     """With `samples`, maps have rates in place of totals. With `height`, tables share that many lines."""
     summary = (
-        f"Tenant {readings.printable(listing.tenant)}: {format_bytes(listing.held_bytes)} of tensors, "
+        f"Tenant {printable(listing.tenant)}: {format_bytes(listing.held_bytes)} of tensors, "
         f"{format_bytes(listing.used_bytes)} used of {format_bytes(listing.memory_limit)}"
     )
     if listing.missing_shards:
@@ -80,27 +83,40 @@ def _size_and_age(entry: Any) -> tuple[str, str]:
     return format_bytes(entry.held_bytes), format_age(entry.age_seconds)
 
 
-def _maps(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Table:
-    rows = []
+def _names_to_paste(listing: m.Listing) -> dict[tuple[str, str], str]:
+    """Containers and names may both have slashes, so two places can have one path. Those get the flag instead."""
+    places = {(each.stats.container, each.stats.shared_name) for each in listing.maps if not each.session}
+    places |= {(each.buffer.container, each.buffer.name) for each in listing.replay_buffers}
+    paths = Counter(place_path(*place) for place in places)
+    return {
+        (container, name): f"{shell_word(name)} --container {container}"
+        if paths[path := place_path(container, name)] > 1 and path != name
+        else place_name(container, name)
+        for container, name in places
+    }
+
+
+def _maps(listing: m.Listing, samples: Sequence[Sample] | None) -> _Table:
+    rows, names = [], _names_to_paste(listing)
     for listed in listing.maps:
         stats = listed.stats
         flow = _flow(samples, readings.map_key(listed)) or (stats.total_put, stats.total_popped)
         items = f"{readings.depth(listed)}/{stats.capacity}" if stats.capacity else readings.depth(listed)
         size, age = format_bytes(stats.held_bytes), format_age(listed.age_seconds)
-        rows.append(
-            (readings.map_name(listed), items, *flow, size, age, ", ".join(readings.map_states(listed)), _fields(stats))
-        )
+        place = stats.container, stats.shared_name
+        name = f"{place_name(*place)} of {listed.session}" if listed.session else names[place]
+        rows.append((name, items, *flow, size, age, ", ".join(readings.map_states(listed)), _fields(stats)))
     flow_headings = ("#PUTS", "#POPS") if samples is None else ("#PUTS/S", "#POPS/S")
     return _Table(("MAP", "#ITEMS", *flow_headings, "#SIZE", "#AGE", "STATE", "FIELDS"), rows, listing.map_count)
 
 
-def _buffers(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Table:
-    rows = []
+def _buffers(listing: m.Listing, samples: Sequence[Sample] | None) -> _Table:
+    rows, names = [], _names_to_paste(listing)
     for stats in listing.replay_buffers:
         ref, states = stats.buffer, ", ".join(readings.buffer_states(stats))
         flow = _flow(samples, readings.buffer_key(stats)) or (stats.total_added, stats.total_sampled)
         items = f"{stats.size}/{ref.capacity}" if ref.capacity else stats.size
-        name = readings.place_name(ref.container, ref.name)
+        name = names[ref.container, ref.name]
         rows.append((name, items, *flow, format_bytes(stats.held_bytes), states, _fields(stats)))
     flow_headings = ("#ADDED", "#SAMPLED") if samples is None else ("#ADDED/S", "#SAMPLED/S")
     return _Table(
@@ -108,32 +124,30 @@ def _buffers(listing: m.Listing, samples: tuple[Sample, Sample] | None) -> _Tabl
     )
 
 
-def _flow(samples: tuple[Sample, Sample] | None, key: str) -> Sequence[object]:
+def _flow(samples: Sequence[Sample] | None, key: str) -> Sequence[object]:
     if samples is None:
         return ()
-    rates = readings.rates(*samples, key)
+    rates = readings.rates(samples, key)
     return ("-", "-") if rates is None else [*map(readings.format_rate, rates)]
 
 
 def _fields(stats: m.MapStats | m.ReplayStats) -> str:
-    def described(field: m.MapField) -> str:
-        shape = "..." if field.shape is None else ",".join("?" if size is None else str(size) for size in field.shape)
-        return f"{readings.printable(field.name)} {dtype_name(FROM_WIRE[field.dtype])}[{shape}]".strip()
-
-    return ", ".join([*map(described, stats.fields[:_FIELDS_SHOWN]), *["..."] * (len(stats.fields) > _FIELDS_SHOWN)])
+    shown = ["{} {}{}".format(*readings.described_field(field)).strip() for field in stats.fields[:_FIELDS_SHOWN]]
+    return ", ".join([*shown, *["..."] * (len(stats.fields) > _FIELDS_SHOWN)])
 
 
 def _waits(listing: m.Listing) -> _Table:
     rows = [
         (
             wait.session or "-",
-            f"{readings.waiting_for(wait)} in {wait.kind} {readings.place_name(wait.container, wait.name)}",
+            client_name(wait.client) or "-",
+            f"{readings.waiting_for(wait)} in {wait.kind} {place_name(wait.container, wait.name)}",
             format_age(wait.age_seconds),
             wait.cause,
         )
         for wait in listing.waits
     ]
-    return _Table(("BLOCKED", "WAITS FOR", "#AGE", "BECAUSE"), rows, listing.wait_count)
+    return _Table(("BLOCKED", "CLIENT", "WAITS FOR", "#AGE", "BECAUSE"), rows, listing.wait_count)
 
 
 def _sessions(listing: m.Listing) -> _Table:
@@ -142,10 +156,11 @@ def _sessions(listing: m.Listing) -> _Table:
             each.label,
             *(each.handles, each.tensor_arrays, each.graph_nodes, each.calls, each.taken_items),
             *_size_and_age(each),
+            client_name(each.client),
         )
         for each in listing.sessions
     ]
-    headings = "SESSION", "#HANDLES", "#ARRAYS", "#NODES", "#CALLS", "#TAKEN", "#SIZE", "#AGE"
+    headings = "SESSION", "#HANDLES", "#ARRAYS", "#NODES", "#CALLS", "#TAKEN", "#SIZE", "#AGE", "CLIENT"
     return _Table(headings, rows, listing.session_count)
 
 
@@ -162,7 +177,7 @@ def _tensor_arrays(listing: m.Listing) -> _Table:
 def _resources(listing: m.Listing) -> _Table:
     rows = [
         (
-            readings.place_name(each.container, each.name),
+            place_name(each.container, each.name),
             each.kind,
             each.session or "-",
             each.size,
@@ -175,7 +190,7 @@ def _resources(listing: m.Listing) -> _Table:
 
 def _models(listing: m.Listing) -> _Table:
     rows = [
-        (each.label, readings.printable(each.name) or "-", each.sessions, each.calls, *_size_and_age(each))
+        (each.label, printable(each.name) or "-", each.sessions, each.calls, *_size_and_age(each))
         for each in listing.models
     ]
     return _Table(("MODEL", "NAME", "#SESSIONS", "#CALLS", "#SIZE", "#AGE"), rows, listing.model_count)

@@ -65,7 +65,7 @@ def put(
     """
     from tensorsession._protocol.text import format_bytes
     from tensorsession_server.cli.tensor_files import read_tensors
-    from tensorsession_server.monitoring.readings import printable
+    from tensorsession_server.monitoring.names import printable
 
     _check_where(map_name, session_id, container, key, timeout)
     if replace and key is None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.placement import DEFAULT_CONTAINER
 from tensorsession.errors import Error
@@ -12,7 +14,7 @@ from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_PARTITION
 from tensorsession.v1.tensorflow_master_pb2 import MasterResetRequest
 from tensorsession_server.cluster.peers import Peers, add_up
 from tensorsession_server.dispatch.handlers.sessions import MAX_MAPS_IN_STATS
-from tensorsession_server.monitoring.listing import MAX_LIMIT, list_length
+from tensorsession_server.monitoring.listing import MAX_LIMIT, list_length, rank
 
 T = TypeVar("T")
 
@@ -55,20 +57,30 @@ async def _stats(peers: Peers, request: m.GetStats, response: m.Stats) -> None:
 
 
 async def _listing(peers: Peers, request: m.ListResources, listing: m.Listing) -> None:
-    def first(entries: list[T], weight: Callable[[Any], float] = lambda entry: entry.held_bytes) -> list[T]:
+    def first(entries: list[T], weight: Callable[[Any], Any] = lambda entry: entry.held_bytes) -> list[T]:
         return sorted(entries, key=weight, reverse=True)[: list_length(request)]
 
-    await _add_others(peers, m.ListResources(request.limit, request.tensors, this_shard=True), listing)
+    await _add_others(peers, replace(request, this_shard=True), listing)
     maps = _join_partitions(listing.maps, lambda listed: listed.stats)
     listing.map_count -= len(listing.maps) - len(maps)
-    listing.maps = first(maps, lambda listed: listed.stats.held_bytes)
+    listing.maps = first(maps, lambda listed: _map_rank(request, listed.stats))
     listing.waits = first(listing.waits, lambda wait: wait.age_seconds)
     listing.sessions, listing.handles = first(listing.sessions), first(listing.handles)
     buffers = _join_buffers(listing.replay_buffers)
     listing.replay_buffer_count -= len(listing.replay_buffers) - len(buffers)
-    listing.replay_buffers = first(buffers)
+    listing.replay_buffers = first(buffers, lambda stats: _buffer_rank(request, stats))
     listing.resources = first(listing.resources)
     listing.tensor_arrays, listing.models = first(listing.tensor_arrays), first(listing.models)
+
+
+def _map_rank(request: m.ListResources, stats: m.MapStats) -> tuple[bool, bool, int]:
+    blocked = bool(stats.waiting_producers or stats.waiting_consumers)
+    return rank(request, stats.container, stats.shared_name, blocked, stats.held_bytes)
+
+
+def _buffer_rank(request: m.ListResources, stats: m.ReplayStats) -> tuple[bool, bool, int]:
+    blocked = bool(stats.waiting_inserters or stats.waiting_samplers)
+    return rank(request, stats.buffer.container, stats.buffer.name, blocked, stats.held_bytes)
 
 
 async def _snapshots(peers: Peers, request: m.Snapshot, response: object) -> None:

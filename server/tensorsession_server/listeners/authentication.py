@@ -71,6 +71,10 @@ class Authenticator:
         self._last_warning = -math.inf
         self.several_tenants = certificates or len({*self._tenants.values(), self._anonymous} - {None}) > 1
 
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._tenants)
+
     def tenant_of(self, token: str | None, certificate_name: str | None) -> str:
         if token is not None and self.cluster_secret and (tenant := self._tenant_of_shard(token)):
             return tenant

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -13,11 +14,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tensorsession import __version__
+from tensorsession._protocol.messages import ListResources
 from tensorsession.errors import Error
 from tensorsession_server.dispatch.call import Call
-from tensorsession_server.dispatch.dispatcher import Dispatcher
 from tensorsession_server.listeners.authentication import Authenticator
 from tensorsession_server.monitoring.listing import MAX_LIMIT, listing_of
+from tensorsession_server.monitoring.users import Users
+from tensorsession_server.sessions import census
 from tensorsession_server.sessions.host import Host
 from tensorsession_server.sessions.replies import Reply
 from tensorsession_server.sessions.tenant import Tenant
@@ -71,22 +74,24 @@ class _Tally:
 
 
 class Metrics:
-    def __init__(self, host: Host, dispatcher: Dispatcher, authenticator: Authenticator) -> None:
+    def __init__(self, host: Host, authenticator: Authenticator, users: Users) -> None:
         self._host = host
         self._authenticator = authenticator
         self._tallies: defaultdict[Tenant, defaultdict[str, _Tally]] = defaultdict(lambda: defaultdict(_Tally))
-        dispatcher.observe = self._count
+        self._users = users
 
-    def _count(self, call: Call, outcome: Reply | Error, started: float) -> None:
+    def count(self, call: Call, outcome: Reply | Error, started: float) -> None:
         self._tallies[call.tenant][call.method.name].add(outcome, started)
 
-    def read(self, tenant: Tenant) -> list[Metric]:
+    def read(self, tenant: Tenant, *, draining: bool) -> list[Metric]:
         """The tenant's own figures, and the server's totals."""
-        return [*self._of_server(), *_of_state(tenant), *_of_models(tenant), *self._of_calls(tenant)]
+        own = *_of_state(tenant, self._users), *_of_models(tenant), *self._of_calls(tenant)
+        return [*self._of_server(draining), *own]
 
-    def _of_server(self) -> Iterator[Metric]:
+    def _of_server(self, draining: bool) -> Iterator[Metric]:
         account = self._host.account
         yield _single("build_info", "Always 1.", 1, version=__version__)
+        yield _single("server_draining", "1 while the server is stopping.", draining)
         yield _single("server_used_bytes", "What all tenants use.", account.used)
         yield _single("server_memory_limit_bytes", "The value of --max-memory.", account.limit)
         yield _single(
@@ -106,8 +111,10 @@ class Metrics:
         yield from (calls, seconds)
 
 
-def _of_state(tenant: Tenant) -> Iterator[Metric]:
-    listing = listing_of(tenant, MAX_LIMIT)
+def _of_state(tenant: Tenant, users: Users) -> Iterator[Metric]:
+    listing = listing_of(tenant, ListResources(MAX_LIMIT, blocked_first=True))
+    blocked = [(place, found) for place in census.places(tenant) if (found := users.blocked_on(place.resource))]
+    longest = max((each.seconds for _, found in blocked for each in found), default=0)
     for name, meaning, value in (
         ("held_bytes", "Tensors in state.", listing.held_bytes),
         ("used_bytes", "All that counts toward the memory limit.", listing.used_bytes),
@@ -119,7 +126,7 @@ def _of_state(tenant: Tenant) -> Iterator[Metric]:
         ("maps", "Staging maps, shared and private.", listing.map_count),
         ("models", "Loaded models.", listing.model_count),
         ("waiters", "Blocked operations.", listing.wait_count),
-        ("longest_wait_seconds", "The age of the oldest.", listing.waits[0].age_seconds if listing.waits else 0),
+        ("longest_wait_seconds", "The age of the oldest.", longest),
     ):
         yield _single(name, meaning, value, tenant=tenant.name)
     for name, (field, meaning) in _MAP_METRICS.items():
@@ -138,6 +145,22 @@ def _of_state(tenant: Tenant) -> Iterator[Metric]:
         for stats in listing.replay_buffers:
             family.add_metric((tenant.name, stats.buffer.container, stats.buffer.name), getattr(stats, field))
         yield family
+    stalls: dict[tuple[str, ...], float] = {}
+    for place, found in blocked:
+        for each in () if place.owner else found:
+            labels = (
+                tenant.name,
+                place.resource.noun,
+                place.container,
+                place.name,
+                "producer" if each.producing else "consumer",
+            )
+            stalls[labels] = max(each.seconds, stalls.get(labels, 0))
+    meaning = "How long the oldest caller has waited, or has retried with no success."
+    family = _family("blocked_seconds", meaning, "tenant", "kind", "resource_container", "resource", "role")
+    for labels in heapq.nlargest(MAX_LIMIT, stalls, key=stalls.__getitem__):
+        family.add_metric(labels, stalls[labels])
+    yield family
 
 
 def _of_models(tenant: Tenant) -> Iterator[Metric]:

@@ -1,41 +1,41 @@
-"""A listing as people read it: names, ages and rates. The command line and the status page share it."""
+"""A listing as people read it: states, ages and rates. The command line and the status page share it."""
 
 from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from tensorsession._protocol import messages as m
-from tensorsession_server.resources.containers import DEFAULT_CONTAINER
+from msgspec.structs import asdict
 
-_MAX_NAME_LENGTH = 80
+from tensorsession._protocol import messages as m
+from tensorsession._protocol.dtypes import FROM_WIRE, dtype_name
+from tensorsession_server.monitoring.names import printable
+
+# How far back rates and charts look.
+HISTORY_SECONDS = 300
+_RATE_SECONDS = 10
 
 
 class MapReading(NamedTuple):
-    held_bytes: int
-    depth: int
     total_put: int
     total_popped: int
 
 
 class Sample(NamedTuple):
-    """Sessions' bytes by label, and maps and replay buffers by `map_key` and `buffer_key`."""
+    """Maps and replay buffers by `map_key` and `buffer_key`."""
 
     time: float
-    sessions: dict[str, int]
     maps: dict[str, MapReading]
 
 
 def sample_of(listing: m.Listing) -> Sample:
-    sessions = {sys.intern(session.label): session.held_bytes for session in listing.sessions}
-    maps = {
-        map_key(each): MapReading(each.stats.held_bytes, depth(each), each.stats.total_put, each.stats.total_popped)
-        for each in listing.maps
-    }
+    maps = {map_key(each): MapReading(each.stats.total_put, each.stats.total_popped) for each in listing.maps}
     for stats in listing.replay_buffers:
-        maps[buffer_key(stats)] = MapReading(stats.held_bytes, stats.size, stats.total_added, stats.total_sampled)
-    return Sample(time.monotonic(), sessions, maps)
+        maps[buffer_key(stats)] = MapReading(stats.total_added, stats.total_sampled)
+    return Sample(time.monotonic(), maps)
 
 
 def map_key(listed: m.ListedMap) -> str:
@@ -52,28 +52,41 @@ def depth(listed: m.ListedMap) -> int:
     return listed.stats.size + listed.stats.taken
 
 
-def rates(earlier: Sample, later: Sample, key: str) -> tuple[float, float] | None:
-    """Puts and pops a second, if both samples have the same map."""
-    before, after, seconds = earlier.maps.get(key), later.maps.get(key), later.time - earlier.time
-    if before is None or after is None or seconds <= 0:
+def rates(samples: Sequence[Sample], key: str) -> tuple[float, float] | None:
+    """Puts and pops a second, if the latest samples have the same map."""
+    readings = [(each.time, each.maps[key]) for each in takewhile(lambda each: key in each.maps, reversed(samples))]
+    if len(readings) < 2:
         return None
-    puts, pops = after.total_put - before.total_put, after.total_popped - before.total_popped
-    return None if min(puts, pops) < 0 else (puts / seconds, pops / seconds)
+    times, puts, pops = zip(*((when, each.total_put, each.total_popped) for when, each in readings[::-1]), strict=True)
+    return rate(times, puts), rate(times, pops)
 
 
-def printable(text: str) -> str:
-    """A client's text with nothing in it that a terminal would obey, or that would reorder a line."""
-    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    return shown if len(shown) <= _MAX_NAME_LENGTH else shown[: _MAX_NAME_LENGTH - 3] + "..."
+def rate(times: Sequence[float], totals: Sequence[int]) -> float:
+    """How fast a total grows now.
+
+    It is measured from one rise to another, so a consumer that takes a large batch each minute has a steady rate. It
+    is 0 once the total has stood still for twice as long as it did between those rises.
+    """
+    rises = [index for index in range(1, len(totals)) if totals[index] > totals[index - 1]]
+    if not rises:
+        return 0.0
+    last = rises[-1]
+    earlier = [index for index in rises if times[last] - times[index] >= _RATE_SECONDS]
+    if not earlier and len(rises) <= 2:  # one batch says nothing yet of when the next is due
+        first, last = rises[0] - 1, -1
+    else:
+        measured = rises[max(0, len(earlier) - 1) :]
+        first, pause = measured[0], max(times[after] - times[before] for before, after in pairwise(measured))
+        if times[-1] - times[last] > max(_RATE_SECONDS, 2 * pause):
+            return 0.0
+    seconds = times[last] - times[first]
+    return max(0, totals[last] - totals[first]) / seconds if seconds else 0.0
 
 
-def place_name(container: str, name: str) -> str:
-    return printable(name if container in ("", DEFAULT_CONTAINER) else f"{container}/{name}") or "(private)"
-
-
-def map_name(listed: m.ListedMap) -> str:
-    name = place_name(listed.stats.container, listed.stats.shared_name)
-    return f"{name} of {listed.session}" if listed.session else name
+def described_field(field: m.MapField) -> tuple[str, str, str]:
+    """Its name, dtype and shape."""
+    shape = "..." if field.shape is None else ",".join("?" if size is None else str(size) for size in field.shape)
+    return printable(field.name), dtype_name(FROM_WIRE[field.dtype]), f"[{shape}]"
 
 
 def map_states(listed: m.ListedMap) -> list[str]:
@@ -102,6 +115,19 @@ def buffer_states(stats: m.ReplayStats) -> list[str]:
     return [state for state, holds in states.items() if holds]
 
 
+def stated_settings(stats: m.MapStats | m.ReplayStats) -> dict[str, object]:
+    """Under the names of the arguments that state them."""
+    if isinstance(stats, m.MapStats):
+        settings = {
+            name: getattr(stats, name) for name in m.MapRef.__struct_fields__ if name in stats.__struct_fields__
+        }
+    else:
+        settings = asdict(stats.buffer)
+    return {
+        name: value for name, value in settings.items() if value and name not in ("shared_name", "name", "container")
+    }
+
+
 def waiting_for(wait: m.ListedWait) -> str:
     if wait.kind == "replay buffer":
         return "its turn to add" if wait.producer else "a sample"
@@ -117,4 +143,4 @@ def format_age(seconds: float) -> str:
 
 
 def format_rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 10 or not rate else f"{rate:.1f}"
+    return f"{rate:,.0f}" if rate >= 10 or not rate else f"{rate:.1f}" if rate >= 0.1 else "<0.1"

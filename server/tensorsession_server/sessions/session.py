@@ -8,6 +8,7 @@ from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from tensorsession._protocol.dtypes import Array, DType
+from tensorsession._protocol.messages import ClientInfo
 from tensorsession._protocol.text import quote
 from tensorsession.errors import DeadlineExceeded, InvalidArgument
 from tensorsession_server import jobs
@@ -51,6 +52,7 @@ class Session:
         self.id = session_id
         self.lease = lease
         self.renew_interval = renew_interval
+        self.client: ClientInfo | None = None
         self.created = time.time()
         self.last_used = time.monotonic()
         self.closed = False

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import astuple
+
 from tensorsession_server.resources.registry import Document, Resource
 from tensorsession_server.resources.tensor_array import TensorArray
 from tensorsession_server.sessions.host import Host
@@ -17,7 +19,8 @@ _ENTRIES_PER_RECORD = 512
 
 def session_document(tenant: str, session: Session) -> Document:
     lease = {"lease": session.lease, "renew_interval": session.renew_interval, "created": session.created}
-    return {"kind": "session", "tenant": tenant, "session": session.id, **lease}
+    client = {"client": list(astuple(session.client))} if session.client else {}
+    return {"kind": "session", "tenant": tenant, "session": session.id, **lease, **client}
 
 
 def capture(host: Host, session_ids: Iterable[str]) -> list[Document]:

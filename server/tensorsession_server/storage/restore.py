@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from tensorsession._protocol.dtypes import Array
+from tensorsession._protocol.messages import ClientInfo
 from tensorsession.v1.graph_pb2 import GraphDef
 from tensorsession_server.kernels.random import philox  # noqa: F401  (a kind that is not among the resources)
 from tensorsession_server.memory.chunks import Chunk, decode_chunk
@@ -42,6 +43,8 @@ def restore_session(host: Host, document: Document) -> Session:
     fields.require(lease and session_id not in tenant.sessions, "a session that cannot be")
     session = Session(session_id, tenant.containers, tenant.files, host.limits, lease, None)
     session.created = fields.seconds(document["created"])
+    if "client" in document:
+        session.client = ClientInfo(*fields.row(text, text, fields.between(0, 2**32), text)(document["client"]))
     tenant.add_session(session)
     return session
 

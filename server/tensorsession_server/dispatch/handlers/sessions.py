@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 
 from tensorsession._protocol import messages as m
+from tensorsession.errors import InvalidArgument
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
 from tensorsession_server.resources.staging_map.map import StagingMap
@@ -16,8 +17,11 @@ _MAX_FIELDS_IN_STATS = 2000
 
 @handles(m.CreateSession)
 async def create_session(call: Call, request: m.CreateSession) -> m.NewSession:
-    tenant = call.tenant
+    tenant, client = call.tenant, request.client
+    if client and max(map(len, (client.name, client.host, client.program))) > m.LONGEST_CLIENT_TEXT:
+        raise InvalidArgument(f"a client's name, host and program may each have {m.LONGEST_CLIENT_TEXT} characters")
     session = await tenant.create_session(request.graph, request.lease, request.renew_interval)
+    session.client = client
     if tenant.storage is not None:
         tenant.storage.session_began(tenant, session)
     return m.NewSession(session.id, session.lease)
