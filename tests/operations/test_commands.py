@@ -87,7 +87,7 @@ def test_ls_shows_names_as_text_and_json_has_numbers(cli, session):
     session.staging_map(shared_name=name, capacity=4).put(1, np.zeros(256, np.float32))
     with session.put(np.zeros((2, 3), np.int16)):
         text, listing = cli("ls"), cli("ls", "--json")
-    assert r"red\x1b[31m\nname    1/4     1     0  1 KiB" in text
+    assert r"$'red\x1b[31m\x0aname'    1/4     1     0  1 KiB" in text
     assert f"{session.id[-8:]}  int16  (2, 3)  12 bytes" in text and session.id not in text
     stats = listing["maps"][0]["stats"]
     assert "float32[256]" in text and stats["fields"] == [{"name": "", "dtype": "float32", "shape": [256]}]
