@@ -11,6 +11,7 @@ from tensorsession._replay import ReplayBuffer
 from tensorsession._replay_writer import ReplayWriter
 from tensorsession._results import (
     Batch,
+    ConsumerGroupStats,
     MapClearResult,
     MapStats,
     ModelStats,
@@ -24,6 +25,7 @@ from tensorsession._results import (
     VersionedItem,
 )
 from tensorsession._session import Session, connect
+from tensorsession._taken import TakenBatch, TakenItems
 from tensorsession._tensor import Tensor
 from tensorsession._tensor_arrays import TensorArray
 
@@ -31,6 +33,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "ConsumerGroupStats",
     "Handle",
     "MapClearResult",
     "MapStats",
@@ -47,6 +50,8 @@ __all__ = [
     "Session",
     "StagingMap",
     "Stats",
+    "TakenBatch",
+    "TakenItems",
     "Tensor",
     "TensorArray",
     "TensorSpec",

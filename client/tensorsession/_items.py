@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorsession._handle import Handle, reference_to
 from tensorsession._protocol import messages as m
-from tensorsession._protocol.arguments import integer
+from tensorsession._protocol.arguments import integer, text
 from tensorsession._protocol.arrays import as_array
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.layouts import LAYOUTS, Hint, Layout, Stacked, described_layout, rebuilt
@@ -30,10 +30,13 @@ def item_to_send(key: int | None, item: object) -> m.MapItem:
 
 
 def items_to_send(pairs: Sequence[Any]) -> tuple[list[m.MapItem], m.MapItemStack | None]:
-    """Small items that are all alike go as one tensor for each field."""
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise InvalidArgument("put_many takes (key, item) pairs; with the key None, the server chooses one")
-    items = [item_to_send(key, item) for key, item in pairs]
+    return stacked([item_to_send(key, item) for key, item in pairs])
+
+
+def stacked(items: list[m.MapItem]) -> tuple[list[m.MapItem], m.MapItemStack | None]:
+    """Small items that are all alike go as one tensor for each field."""
     kinds = {(item.layout, item.row_type, item.key is None) for item in items}
     if len(items) < 2 or len(kinds) > 1 or items[0].fields is not None:
         return items, None
@@ -83,6 +86,14 @@ def counted_batch(data: object, keys: Iterable[int] | None) -> tuple[m.MapItemSt
 
 def _row_hint(hint: Hint) -> Hint:
     return hint.values[0] if isinstance(hint, Stacked) and len(hint.values) == 1 else "tensor"
+
+
+def names_to_send(names: Iterable[str], what: str) -> tuple[str, ...]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InvalidArgument(
+            f"{what} must be a list of names, not the {'string' if isinstance(names, str) else 'value'} {names!r}"
+        )
+    return tuple([text(name, f"each of {what}") for name in names])
 
 
 def pad_to_send(pad: object) -> Array | None:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from tensorsession import _items
 from tensorsession._client import Client
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.arguments import INT32_MAX, byte_count, duration, integer, text
+from tensorsession._protocol.arrays import as_array
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import MAX_MESSAGE_BYTES
 from tensorsession._results import Batch, MapClearResult, MapStats, VersionedItem, from_fields, map_stats
 from tensorsession._shared import Shared, stated_in
+from tensorsession._taken import AsyncTakenBatch, AsyncTakenItems, TakenBatch, TakenItems
 from tensorsession._takes import Prefetcher, Take, lent, lent_on_loop
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Execution, Op, awaitable, blocking
@@ -47,15 +48,39 @@ class StagingMapBase(Shared):
         request.as_stack, request.pad = True, _items.pad_to_send(pad)
         return request
 
-    def _take(self, request: m.MapTake, timeout: float | None, give_back_after: float | None = None) -> Take:
+    def _take(
+        self,
+        read: Callable[[Take, m.Taken, bool], Any],
+        request: m.MapTake,
+        timeout: float | None,
+        give_back_after: float | None,
+        consumer_group: str | None,
+        fields: Iterable[str] | None,
+        group_by: str | None = None,
+        group_size: int | None = None,
+    ) -> Take:
         request.give_back_after = duration(give_back_after, "give_back_after")
-        read = functools.partial(
-            _items.batch_from if request.as_stack else _items.pairs_from, python_types=self._python_types
-        )
-        return Take(self._client, request, self._call(request, duration(timeout)), read)
+        if consumer_group is not None:
+            request.consumer_group = text(consumer_group, "consumer_group")
+        if fields is not None and not (paths := _items.names_to_send(fields, "fields")):
+            raise InvalidArgument("fields is empty; name at least one, or pass None for all")
+        request.fields = () if fields is None else paths
+        if group_by is not None or group_size is not None:
+            request.group_by = text(group_by, "group_by")
+            request.group_size = size = integer(group_size, "group_size", 1, INT32_MAX)
+            request.min_count += -request.min_count % size
+        taking = self._call(request, duration(timeout))
+        return Take(self._client, request, taking, lambda take, response: read(take, response, self._python_types))
 
-    def _prefetcher(self, prefetch: int, timeout: float | None) -> Prefetcher:
-        return Prefetcher(self._client, lambda left: self._take(self._asking(m.MapTake, prefetch, 1), left), timeout)
+    def _prefetcher(
+        self, prefetch: int, timeout: float | None, consumer_group: str | None, fields: Iterable[str] | None
+    ) -> Prefetcher:
+        wanted = consumer_group, None if fields is None else _items.names_to_send(fields, "fields")
+
+        def take(left: float | None) -> Take:
+            return self._take(TakenItems, self._asking(m.MapTake, prefetch, 1), left, None, *wanted)
+
+        return Prefetcher(self._client, take, timeout)
 
     def _pickled(self, *, with_token: bool) -> tuple[Any, ...]:
         is_async = isinstance(self, AsyncStagingMap)
@@ -94,6 +119,10 @@ def open_map(
     partitioned: bool | None,
     spill: bool | None,
     python_types: bool,
+    consumer_groups: Iterable[str] | None,
+    max_attempts: int | None,
+    dead_letter: str | None,
+    expire_after: float | None,
 ) -> Op[M]:
     ref = m.MapRef(
         text(shared_name, "shared_name"),
@@ -104,6 +133,10 @@ def open_map(
         None if durable is None else bool(durable),
         None if partitioned is None else bool(partitioned),
         spill=None if spill is None else bool(spill),
+        consumer_groups=() if consumer_groups is None else _items.names_to_send(consumer_groups, "consumer_groups"),
+        max_attempts=None if max_attempts is None else integer(max_attempts, "max_attempts", 1, INT32_MAX),
+        dead_letter=None if dead_letter is None else text(dead_letter, "dead_letter"),
+        expire_after=duration(expire_after, "expire_after"),
     )
     if client.router is not None and ref.shared_name:
         yield from client.router.open(ref)
@@ -131,9 +164,7 @@ def put(
     """
     request = m.MapPut(self._ref, _items.item_to_send(key, item), bool(replace))
     if fields is not None:
-        if isinstance(fields, str):
-            raise InvalidArgument(f"fields must be a list of names, not the string {fields!r}")
-        request.all_fields = tuple([text(name, "each of fields") for name in fields])
+        request.all_fields = _items.names_to_send(fields, "fields")
     return (yield from self._call(request, duration(timeout))).key  # type: ignore[no-any-return]
 
 
@@ -232,6 +263,12 @@ def pop_batch(
     return _items.batch_from((yield from self._call(request, duration(timeout))), self._python_types)
 
 
+def drop_below(self: StagingMapBase, field: str, value: float) -> Op[int]:
+    """Drops every item, even a taken one, in which this field is a number less than `value`, and returns how many."""
+    request = m.MapDropBelow(self._ref, text(field, "field"), as_array(value))
+    return (yield from self._call(request)).dropped_items  # type: ignore[no-any-return]
+
+
 def stats(self: StagingMapBase) -> Op[MapStats]:
     """Its settings, what it holds, and who waits."""
     return map_stats((yield from self._call(m.GetMapStats(self._ref))).stats)
@@ -279,19 +316,33 @@ class StagingMap(StagingMapBase):
     size = blocking(size)
     incomplete_size = blocking(incomplete_size)
     stats = blocking(stats)
+    drop_below = blocking(drop_below)
     clear = blocking(clear)
     close = blocking(close)
     delete = blocking(delete)
 
     def take(
-        self, count: int = 1, *, timeout: float | None = None, give_back_after: float | None = None
-    ) -> contextlib.AbstractContextManager[list[tuple[int, Any]]]:
+        self,
+        count: int = 1,
+        *,
+        timeout: float | None = None,
+        give_back_after: float | None = None,
+        consumer_group: str | None = None,
+        fields: Iterable[str] | None = None,
+        group_by: str | None = None,
+        group_size: int | None = None,
+    ) -> contextlib.AbstractContextManager[TakenItems]:
         """Waits for `count` items, and gives a `with` block their (key, item) pairs.
 
         They are removed when the block completes. They go back to their places if it raises, if this process or its
         connection dies, or if it takes over `give_back_after` seconds; in the last two cases, its end raises `Aborted`.
+
+        consumer_group: which of the map's consumer groups takes them.
+        fields: waits for items that have these paths, and gets those alone.
+        group_by, group_size: gets only whole groups of so many items that have the same value in this field.
         """
-        return lent(lambda: self._take(self._asking(m.MapTake, count), timeout, give_back_after))
+        wanted = timeout, give_back_after, consumer_group, fields, group_by, group_size
+        return lent(lambda: self._take(TakenItems, self._asking(m.MapTake, count), *wanted))
 
     def take_batch(
         self,
@@ -302,18 +353,30 @@ class StagingMap(StagingMapBase):
         pad: object = None,
         timeout: float | None = None,
         give_back_after: float | None = None,
-    ) -> contextlib.AbstractContextManager[Batch]:
+        consumer_group: str | None = None,
+        fields: Iterable[str] | None = None,
+        group_by: str | None = None,
+        group_size: int | None = None,
+    ) -> contextlib.AbstractContextManager[TakenBatch]:
         """As `take`, but the block gets the items as columns, as from `pop_batch`."""
         asked = count, min_count, linger, pad
-        return lent(lambda: self._take(self._asking_batch(m.MapTake, *asked), timeout, give_back_after))
+        wanted = timeout, give_back_after, consumer_group, fields, group_by, group_size
+        return lent(lambda: self._take(TakenBatch, self._asking_batch(m.MapTake, *asked), *wanted))
 
-    def items(self, *, prefetch: int = 16, timeout: float | None = None) -> Generator[tuple[int, Any], None, None]:
+    def items(
+        self,
+        *,
+        prefetch: int = 16,
+        timeout: float | None = None,
+        consumer_group: str | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> Generator[tuple[int, Any], None, None]:
         """Removes and yields (key, item) pairs as they come, until the map is closed and empty.
 
         It fetches up to `prefetch` at a time, and the next batch while this one is used. When the loop ends early,
-        what was not yielded goes back. `timeout` bounds each wait.
+        what was not yielded goes back. `timeout` bounds each wait. `consumer_group` and `fields` are as for `take`.
         """
-        prefetcher = self._prefetcher(prefetch, timeout)
+        prefetcher = self._prefetcher(prefetch, timeout, consumer_group, fields)
         try:
             while Execution(self._pending).block(prefetcher.advance()):
                 yield from prefetcher.hand_out()
@@ -353,15 +416,25 @@ class AsyncStagingMap(StagingMapBase):
     size = awaitable(size)
     incomplete_size = awaitable(incomplete_size)
     stats = awaitable(stats)
+    drop_below = awaitable(drop_below)
     clear = awaitable(clear)
     close = awaitable(close)
     delete = awaitable(delete)
 
     def take(
-        self, count: int = 1, *, timeout: float | None = None, give_back_after: float | None = None
-    ) -> contextlib.AbstractAsyncContextManager[list[tuple[int, Any]]]:
+        self,
+        count: int = 1,
+        *,
+        timeout: float | None = None,
+        give_back_after: float | None = None,
+        consumer_group: str | None = None,
+        fields: Iterable[str] | None = None,
+        group_by: str | None = None,
+        group_size: int | None = None,
+    ) -> contextlib.AbstractAsyncContextManager[AsyncTakenItems]:
         """As `tensorsession.StagingMap.take`, for `async with`."""
-        return lent_on_loop(lambda: self._take(self._asking(m.MapTake, count), timeout, give_back_after))
+        wanted = timeout, give_back_after, consumer_group, fields, group_by, group_size
+        return lent_on_loop(lambda: self._take(AsyncTakenItems, self._asking(m.MapTake, count), *wanted))
 
     def take_batch(
         self,
@@ -372,14 +445,26 @@ class AsyncStagingMap(StagingMapBase):
         pad: object = None,
         timeout: float | None = None,
         give_back_after: float | None = None,
-    ) -> contextlib.AbstractAsyncContextManager[Batch]:
+        consumer_group: str | None = None,
+        fields: Iterable[str] | None = None,
+        group_by: str | None = None,
+        group_size: int | None = None,
+    ) -> contextlib.AbstractAsyncContextManager[AsyncTakenBatch]:
         """As `tensorsession.StagingMap.take_batch`, for `async with`."""
         asked = count, min_count, linger, pad
-        return lent_on_loop(lambda: self._take(self._asking_batch(m.MapTake, *asked), timeout, give_back_after))
+        wanted = timeout, give_back_after, consumer_group, fields, group_by, group_size
+        return lent_on_loop(lambda: self._take(AsyncTakenBatch, self._asking_batch(m.MapTake, *asked), *wanted))
 
-    async def items(self, *, prefetch: int = 16, timeout: float | None = None) -> AsyncGenerator[tuple[int, Any], None]:
+    async def items(
+        self,
+        *,
+        prefetch: int = 16,
+        timeout: float | None = None,
+        consumer_group: str | None = None,
+        fields: Iterable[str] | None = None,
+    ) -> AsyncGenerator[tuple[int, Any], None]:
         """As `tensorsession.StagingMap.items`. In `contextlib.aclosing`, a `break` gives the rest back at once."""
-        prefetcher = self._prefetcher(prefetch, timeout)
+        prefetcher = self._prefetcher(prefetch, timeout, consumer_group, fields)
         try:
             while await Execution(self._pending).run(prefetcher.advance()):
                 for pair in prefetcher.hand_out():

@@ -89,11 +89,23 @@ def _node(proto: run_metadata_pb2.NodeExecStats) -> NodeStats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConsumerGroupStats:
+    """How far a consumer group has come. Its `backlog` is the items that it has neither committed nor `taken`, and
+    `oldest_wait` the seconds since the first of those was put."""
+
+    backlog: int
+    taken: int
+    waiting_consumers: int
+    oldest_wait: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class MapStats:
     """The state of a staging map. A limit is None while nobody has stated it, and 0 if it is unbounded.
 
     `fields` has the dtype and shape of each field, by its path, from a sample of the items. It has 64 at most.
-    `spilled_bytes` is the part of `held_bytes` that is on disk alone.
+    `spilled_bytes` is the part of `held_bytes` that is on disk alone. In a map with `consumer_groups`, `size` has
+    every complete item, and each group counts its own `taken`.
     """
 
     container: str
@@ -115,6 +127,13 @@ class MapStats:
     fields: dict[str, TensorSpec] = field(default_factory=dict, hash=False)
     spill: bool = False
     spilled_bytes: int = 0
+    consumer_groups: dict[str, ConsumerGroupStats] = field(default_factory=dict, hash=False)
+    max_attempts: int | None = None
+    dead_letter: str | None = None
+    expire_after: float | None = None
+    total_expired: int = 0
+    total_dropped: int = 0
+    total_dead_lettered: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -273,7 +292,8 @@ def specs_of(tensors: Any) -> dict[str, TensorSpec]:
 
 
 def map_stats(message: Any) -> MapStats:
-    return from_fields(MapStats, message, fields=specs_of(message.fields))  # type: ignore[no-any-return]
+    groups = {each.name: from_fields(ConsumerGroupStats, each) for each in message.consumer_groups}
+    return from_fields(MapStats, message, fields=specs_of(message.fields), consumer_groups=groups)  # type: ignore[no-any-return]
 
 
 def replay_stats(message: Any) -> ReplayStats:

@@ -196,6 +196,10 @@ class Session(SessionBase):
         durable: bool | None = None,
         partitioned: bool | None = None,
         spill: bool | None = None,
+        consumer_groups: Iterable[str] | None = None,
+        max_attempts: int | None = None,
+        dead_letter: str | None = None,
+        expire_after: float | None = None,
         python_types: bool = False,
     ) -> StagingMap:
         """The map of this name, which all sessions share and which outlives them; with no name, this session's own.
@@ -206,10 +210,14 @@ class Session(SessionBase):
         `partitioned` map is spread by key over all shards, and its limits and its order hold on each shard alone.
         With `spill`, items move to disk when memory runs short; that needs `--spill-dir`, unless the map is durable.
 
+        Each of the `consumer_groups` takes each item once. An item whose takes have failed `max_attempts` times moves
+        to the map named `dead_letter`. An item is dropped `expire_after` seconds after its put.
+
         `python_types` is for this reader alone: it gets numbers, text and lists as they were put, and not as arrays.
         """
         settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, spill, python_types
-        return Execution(self._pending).block(_maps.open_map(StagingMap, self._client, *settings))
+        rules = consumer_groups, max_attempts, dead_letter, expire_after
+        return Execution(self._pending).block(_maps.open_map(StagingMap, self._client, *settings, *rules))
 
     def replay_buffer(
         self,

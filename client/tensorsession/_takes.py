@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from tensorsession._client import Client
+from tensorsession._outputs import Outputs, error_text
 from tensorsession._protocol import messages as m
 from tensorsession._routing import takes
 from tensorsession._transport import background
 from tensorsession._transport.drivers import Execution, Op
-from tensorsession.errors import DeadlineExceeded, Error, OutOfRange
+from tensorsession.errors import Aborted, DeadlineExceeded, Error, OutOfRange
 
 
 class _Lent(ABC):
@@ -63,10 +64,15 @@ class _Lent(ABC):
 
 
 class Take(_Lent):
-    def __init__(self, client: Client, request: m.MapTake, taking: Op[m.Taken], read: Callable[[m.Taken], Any]) -> None:
+    outputs: Outputs
+
+    def __init__(
+        self, client: Client, request: m.MapTake, taking: Op[m.Taken], read: Callable[[Take, m.Taken], Any]
+    ) -> None:
         super().__init__(client)
-        self.items: Any = []
+        self.pending = client.pending
         self.committed = 0  # how many its end is to commit
+        self.error: str | None = None  # why the work on its items failed, if it did
         self._request = request
         self._taking = taking
         self._read = read
@@ -81,44 +87,66 @@ class Take(_Lent):
         self._request.take_id, self._request.client = secrets.token_hex(8), self._client.endpoint.group
         response = yield from self._taking
         self._name, self._count = response.take_id, response.count
-        self.items = self._read(response)
-        return self.items
+        keys = m.int64s(response.stack.keys) if response.stack else [item.key for item in response.items]
+        self.outputs = Outputs(self._client, self._request, keys)
+        return self._read(self, response)
+
+    def renew(self, seconds: float | None) -> Op[None]:
+        if not self._name:
+            raise Aborted("this take has ended; renew it inside its `with` block", "TAKE_ENDED")
+        yield from self._send(m.MapRenewTake(self._name, seconds))
 
     def commit(self) -> Op[None]:
-        self.committed = self._count
-        if self._pid == os.getpid():
+        if self._pid != os.getpid():
+            return
+        if self.outputs:  # it may wait or be refused, so one that is cut short is not made again
+            yield from self._send(self.outputs.commit(self._name, self._count), self.outputs.timeout)
+            self._name = ""
+        else:
+            self.committed = self._count
             yield from self.end()
 
     def end(self) -> Op[None]:
-        client, name, again, self._ending = self._client, self._name, self._ending, True
-        router = client.router if self._request.map.shared_name else None
+        name, again, self._ending = self._name, self._ending, True
         try:
-            if not name:
-                return
-            if router is not None:
-                yield from (
-                    takes.commit(router.shards, name, self.committed)
-                    if self.committed
-                    else takes.give_back(router.shards, name)
-                )
-            else:
-                call = client.call(m.MapCommit(name, self.committed) if self.committed else m.MapGiveBack(name))
-                call.persistent = bool(self.committed)  # with no connection, the server has given them back itself
-                yield call
+            if name and self.committed:
+                yield from self._send(m.MapCommit(name, self.committed))
+            elif name:
+                yield from self._send(m.MapGiveBack(name, self.error or "", self.error is None))
         except Error:
             self._name = ""
             if self.committed and not again:
                 raise
         self._name = ""
 
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.error = error_text(error) if self._name else None
+            raise
+        finally:
+            if "outputs" in vars(self):
+                self.outputs.close()
+
+    def _send(self, request: m.MapCommit | m.MapGiveBack | m.MapRenewTake, timeout: float | None = None) -> Op[None]:
+        client = self._client
+        if client.router is not None and self._request.map.shared_name:
+            yield from takes.send(client.router.shards, request, timeout)
+            return
+        call = client.call(request, timeout)
+        call.persistent = not isinstance(request, m.MapGiveBack)  # with no connection, the server gives back by itself
+        yield call
+
 
 @contextlib.contextmanager
 def lent(make: Callable[[], Take]) -> Iterator[Any]:
     take = make()
-    pending = take._client.pending
     try:
-        yield Execution(pending).block(take.begin())
-        Execution(pending).block(take.commit())
+        with take.noting_failure():
+            yield Execution(take.pending).block(take.begin())
+            Execution(take.pending).block(take.commit())
     finally:
         take.finish()
 
@@ -126,10 +154,10 @@ def lent(make: Callable[[], Take]) -> Iterator[Any]:
 @contextlib.asynccontextmanager
 async def lent_on_loop(make: Callable[[], Take]) -> AsyncIterator[Any]:
     take = make()
-    pending = take._client.pending
     try:
-        yield await Execution(pending).run(take.begin())
-        await Execution(pending).run(take.commit())
+        with take.noting_failure():
+            yield await Execution(take.pending).run(take.begin())
+            await Execution(take.pending).run(take.commit())
     finally:
         await take.finish_on_loop()
 
@@ -142,6 +170,7 @@ class Prefetcher(_Lent):
         self._take = take
         self._timeout = timeout
         self._batch: Take | None = None
+        self._pairs: list[tuple[int, Any]] = []  # those of the batch that are yet to be handed out
         self._next: tuple[Take, background.Future[Any]] | None = None
 
     @property
@@ -155,13 +184,13 @@ class Prefetcher(_Lent):
         yield from self._end_batch()
         if self._next is not None:
             with contextlib.suppress(DeadlineExceeded, OutOfRange):
-                yield self._next[1]
+                self._pairs = yield self._next[1]
                 self._batch = self._next[0]
             self._next = None
         if self._batch is None:
             self._batch = self._take(self._timeout)
             try:
-                yield from self._batch.begin()
+                self._pairs = yield from self._batch.begin()
             except OutOfRange:
                 return False
         # It does not wait: a consumer that is busy should not stand in line ahead of one that is idle.
@@ -177,9 +206,9 @@ class Prefetcher(_Lent):
     def hand_out(self) -> Iterator[tuple[int, Any]]:
         batch = self._batch
         assert batch is not None
-        batch.items.reverse()
-        while batch.items and self._pid == os.getpid():
-            pair = batch.items.pop()
+        self._pairs.reverse()
+        while self._pairs and self._pid == os.getpid():
+            pair = self._pairs.pop()
             batch.committed += 1
             yield pair
 

@@ -14,10 +14,22 @@ from tensorsession._maps import AsyncStagingMap as StagingMap
 from tensorsession._models import AsyncModel as Model
 from tensorsession._replay import AsyncReplayBuffer as ReplayBuffer
 from tensorsession._replay_writer import AsyncReplayWriter as ReplayWriter
+from tensorsession._taken import AsyncTakenBatch as TakenBatch
+from tensorsession._taken import AsyncTakenItems as TakenItems
 from tensorsession._tensor_arrays import AsyncTensorArray as TensorArray
 from tensorsession._transport.drivers import Execution, awaitable
 
-__all__ = ["Model", "ReplayBuffer", "ReplayWriter", "Session", "StagingMap", "TensorArray", "connect"]
+__all__ = [
+    "Model",
+    "ReplayBuffer",
+    "ReplayWriter",
+    "Session",
+    "StagingMap",
+    "TakenBatch",
+    "TakenItems",
+    "TensorArray",
+    "connect",
+]
 
 _P = ParamSpec("_P")
 
@@ -62,11 +74,16 @@ class Session(_session.SessionBase):
         durable: bool | None = None,
         partitioned: bool | None = None,
         spill: bool | None = None,
+        consumer_groups: Iterable[str] | None = None,
+        max_attempts: int | None = None,
+        dead_letter: str | None = None,
+        expire_after: float | None = None,
         python_types: bool = False,
     ) -> StagingMap:
         """As `tensorsession.Session.staging_map`."""
         settings = shared_name, container, capacity, memory_limit, ordered, durable, partitioned, spill, python_types
-        return await Execution(self._pending).run(_maps.open_map(StagingMap, self._client, *settings))
+        rules = consumer_groups, max_attempts, dead_letter, expire_after
+        return await Execution(self._pending).run(_maps.open_map(StagingMap, self._client, *settings, *rules))
 
     async def replay_buffer(
         self,

@@ -411,6 +411,10 @@ class MapRef(Struct, array_like=True, gc=False, frozen=True):
     route: Int32 = 0
     forwarded: bool = False
     spill: bool | None = None
+    consumer_groups: tuple[str, ...] = ()
+    max_attempts: UInt32 | None = None
+    dead_letter: str | None = None
+    expire_after: Seconds | None = None
 
 
 class MapItem(Message):
@@ -449,13 +453,6 @@ class MapPutMany(OnMap):
     stack: MapItemStack | None = None
     replace: bool = False
     put_back: bool = False
-
-
-def fields_in(request: OnMap) -> list[Fields]:
-    """Those that may have references."""
-    given = [request.item] if isinstance(request, MapPut) else []
-    items = [*request.items, request.stack] if isinstance(request, MapPutMany) else given
-    return [item.fields for item in items if item is not None and item.fields is not None]
 
 
 class Keys(Message):
@@ -515,19 +512,66 @@ class MapTake(MapPopMany):
     take_id: str = ""
     client: str = ""
     stream_lease: Seconds | None = None
+    consumer_group: str = ""
+    fields: tuple[str, ...] = ()
+    group_by: str = ""
+    group_size: UInt32 = 0
 
 
 class Taken(Items):
     take_id: str = ""
+    attempts: bytes = b""
+
+
+class MapOutput(Message):
+    map: MapRef
+    items: list[MapItem] = []
+    stack: MapItemStack | None = None
+    replace: bool = False
+    all_fields: tuple[str, ...] = ()
+
+
+class MapAddition(Message):
+    items: list[MapItem] = []
+    stack: MapItemStack | None = None
 
 
 class MapCommit(Message):
     take_id: str
     count: UInt32 | None = None
+    outputs: Sequence[MapOutput] = ()
+    add_fields: Sequence[MapAddition] = ()
+    give_back: bytes = b""
+    errors: Sequence[str] = ()
+
+
+def fields_in(request: Message) -> list[Fields]:
+    """Those that may have references."""
+    if isinstance(request, MapCommit):
+        return [fields for each in (*request.outputs, *request.add_fields) for fields in fields_in(each)]
+    given = [request.item] if isinstance(request, MapPut) else []
+    items = [*request.items, request.stack] if isinstance(request, MapPutMany | MapOutput | MapAddition) else given
+    return [item.fields for item in items if item is not None and item.fields is not None]
 
 
 class MapGiveBack(Message):
     take_id: str
+    error: str = ""
+    unused: bool = False
+
+
+class MapRenewTake(Message):
+    take_id: str
+    give_back_after: Seconds | None = None
+
+
+class MapDropBelow(OnMap):
+    field: str
+    value: Tensor
+
+
+class Dropped(Message):
+    dropped_items: int
 
 
 class GetMapStats(OnMap):
@@ -538,6 +582,14 @@ class MapField(Message):
     name: str
     dtype: int
     shape: Shape
+
+
+class ConsumerGroupStats(Message):
+    name: str
+    backlog: int
+    taken: int
+    waiting_consumers: int
+    oldest_wait: float
 
 
 class MapStats(Message):
@@ -560,6 +612,13 @@ class MapStats(Message):
     fields: list[MapField]
     spill: bool
     spilled_bytes: int
+    consumer_groups: list[ConsumerGroupStats] = []
+    max_attempts: int | None = None
+    dead_letter: str | None = None
+    expire_after: float | None = None
+    total_expired: int = 0
+    total_dropped: int = 0
+    total_dead_lettered: int = 0
 
 
 class DescribedMap(Message):

@@ -87,7 +87,7 @@ def put_back(request: m.OnMap, response: m.Popped | m.Items) -> Undo:
 
 
 def _give_back(request: m.MapTake | m.MapOp, response: object) -> Undo | None:
-    return Undo(m.MapGiveBack(request.take_id)) if request.take_id else None
+    return Undo(m.MapGiveBack(request.take_id, unused=True)) if request.take_id else None
 
 
 # fmt: off
@@ -132,8 +132,10 @@ METHODS = (
     Method("MapPop", m.MapPop, m.Popped, Route.CONSUME, changes_state=True, waits=True, undo=put_back),
     Method("MapPopMany", m.MapPopMany, m.Items, Route.CONSUME, changes_state=True, waits=True, undo=put_back),
     Method("MapTake", m.MapTake, m.Taken, Route.CONSUME, changes_state=True, waits=True, undo=_give_back, lends=True),
-    Method("MapCommit", m.MapCommit, m.Done, Route.TAKE, changes_state=True, ends_work=True),
+    Method("MapCommit", m.MapCommit, m.Done, Route.TAKE, changes_state=True, waits=True, ends_work=True),
     Method("MapGiveBack", m.MapGiveBack, m.Done, Route.TAKE, ends_work=True, unattended=True),
+    Method("MapRenewTake", m.MapRenewTake, m.Done, Route.TAKE, ends_work=True),
+    Method("MapDropBelow", m.MapDropBelow, m.Dropped, Route.PARTITIONS, changes_state=True),
     Method("MapStats", m.GetMapStats, m.DescribedMap, Route.PARTITIONS),
     Method("MapClear", m.MapClear, m.Cleared, Route.EMPTY, changes_state=True),
     Method("MapClose", m.MapClose, m.Done, Route.PARTITIONS, changes_state=True),

@@ -21,6 +21,9 @@ REPLAY_KEY_BITS = 48
 _64_BITS = 2**64 - 1
 
 
+ONE_SHARD = 'to keep maps on one shard, give them the same container in braces, such as container="{rollouts}"'
+
+
 def is_colocated(container: str) -> bool:
     """Whether all of the container's maps are on one shard, as those of "{rollouts}" are."""
     return container.startswith("{") and container.endswith("}")

@@ -10,6 +10,7 @@ import contextlib
 import random
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from tensorsession._protocol import messages as m
@@ -20,7 +21,7 @@ from tensorsession._routing import takes
 from tensorsession._routing.partitions import Deadline, Partitions, ShardDown, routed
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Op, Together
-from tensorsession.errors import DeadlineExceeded, Error, OutOfRange, ResourceExhausted, Unavailable
+from tensorsession.errors import DeadlineExceeded, Error, FailedPrecondition, OutOfRange, ResourceExhausted, Unavailable
 from tensorsession.v1 import cluster_pb2
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_PARTITION
 
@@ -32,6 +33,12 @@ class Consumer:
         self._partitions = partitions
         self._shards = partitions.shards
         self._request = request
+        if isinstance(request, m.MapTake) and (request.consumer_group or request.fields or request.group_by):
+            raise FailedPrecondition(
+                f"consumer_group, fields and group_by need a map that is on one shard, but map "
+                f"{quote(partitions.ref.shared_name)} is partitioned",
+                "NOT_ON_ONE_SHARD",
+            )
         batch = isinstance(request, m.MapPopMany)
         self._most: int = request.count if batch else 1
         self._least: int = (request.min_count if batch else 0) or self._most
@@ -155,7 +162,8 @@ class Consumer:
             yield from takes.give_back(self._shards, name)
             raise
         if isinstance(request, m.MapTake):
-            return m.Taken(whole.items, whole.stack, name)
+            attempts = [each.attempts or np.ones(each.count, np.int64).tobytes() for each in taken]
+            return m.Taken(whole.items, whole.stack, name, b"".join(attempts) * any(each.attempts for each in taken))
         committed = []
         for response, lent in zip(taken, takes.parts_of(name), strict=True):
             commit = Call(self._shards.endpoint(lent.shard), m.MapCommit(lent.take_id))

@@ -48,9 +48,23 @@ def perform(shards: Shards, shard: int, call: Call) -> Op[Any]:
     return response
 
 
-def commit(shards: Shards, name: str, count: int | None = None) -> Op[None]:
+def send(
+    shards: Shards, request: m.MapCommit | m.MapGiveBack | m.MapRenewTake, timeout: float | None = None
+) -> Op[None]:
+    """To each shard that has lent a part of the take, whose `take_id` is as from `name_of`."""
+    parts = parts_of(request.take_id)
+    if isinstance(request, m.MapCommit):
+        yield from _commit(shards, parts, request, timeout)
+    elif isinstance(request, m.MapGiveBack):  # errors do not matter: with no connection, a shard gives back by itself
+        yield Together({part.shard: shards.ask(part.shard, replace(request, take_id=part.take_id)) for part in parts})
+    else:
+        for part in parts:
+            yield from shards.call(part.shard, replace(request, take_id=part.take_id))
+
+
+def _commit(shards: Shards, parts: list[Part], request: m.MapCommit, timeout: float | None) -> Op[None]:
     """Commits all that it can, as what is left would be worked on twice."""
-    parts = parts_of(name)
+    count = request.count
     left = total = sum(part.size for part in parts)
     if count is not None:
         if count > total:
@@ -61,7 +75,7 @@ def commit(shards: Shards, name: str, count: int | None = None) -> Op[None]:
         size = min(left, part.size)
         left -= size
         try:
-            yield from shards.call(part.shard, m.MapCommit(part.take_id, size))
+            yield from shards.call(part.shard, replace(request, take_id=part.take_id, count=size), timeout)
             committed += size
         except Error as error:
             failures.append(error)
@@ -76,5 +90,5 @@ def commit(shards: Shards, name: str, count: int | None = None) -> Op[None]:
 
 
 def give_back(shards: Shards, name: str) -> Op[None]:
-    """Errors do not matter: with no connection, the shard has given them back itself."""
-    yield Together({part.shard: shards.ask(part.shard, m.MapGiveBack(part.take_id)) for part in parts_of(name)})
+    """Items that were not worked on."""
+    return send(shards, m.MapGiveBack(name, unused=True))

@@ -230,6 +230,16 @@ class SessionServiceStub(object):
                 request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackRequest.SerializeToString,
                 response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackResponse.FromString,
                 _registered_method=True)
+        self.MapRenewTake = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapRenewTake',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapRenewTakeRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapRenewTakeResponse.FromString,
+                _registered_method=True)
+        self.MapDropBelow = channel.unary_unary(
+                '/tensorsession.v1.SessionService/MapDropBelow',
+                request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDropBelowRequest.SerializeToString,
+                response_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDropBelowResponse.FromString,
+                _registered_method=True)
         self.MapStats = channel.unary_unary(
                 '/tensorsession.v1.SessionService/MapStats',
                 request_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapStatsRequest.SerializeToString,
@@ -555,7 +565,7 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def MapCommit(self, request, context):
-        """Ends a take, and removes its items. ABORTED: they have gone back already, and someone else may have them.
+        """Ends a take, removes its items and puts its outputs. ABORTED: they have gone back already, and nothing was put.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -563,6 +573,20 @@ class SessionServiceServicer(object):
 
     def MapGiveBack(self, request, context):
         """Ends a take, and returns its items. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapRenewTake(self, request, context):
+        """Gives a take more time. ABORTED: its items have gone back already. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MapDropBelow(self, request, context):
+        """Drops stale items, such as those of an old policy. INVALID_ARGUMENT: the field is no number, and none is dropped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -841,6 +865,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.MapGiveBack,
                     request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackRequest.FromString,
                     response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackResponse.SerializeToString,
+            ),
+            'MapRenewTake': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapRenewTake,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapRenewTakeRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapRenewTakeResponse.SerializeToString,
+            ),
+            'MapDropBelow': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapDropBelow,
+                    request_deserializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDropBelowRequest.FromString,
+                    response_serializer=tensorsession_dot_v1_dot_staging__map__pb2.MapDropBelowResponse.SerializeToString,
             ),
             'MapStats': grpc.unary_unary_rpc_method_handler(
                     servicer.MapStats,
@@ -1907,6 +1941,60 @@ class SessionService(object):
             '/tensorsession.v1.SessionService/MapGiveBack',
             tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackRequest.SerializeToString,
             tensorsession_dot_v1_dot_staging__map__pb2.MapGiveBackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapRenewTake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapRenewTake',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapRenewTakeRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapRenewTakeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapDropBelow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorsession.v1.SessionService/MapDropBelow',
+            tensorsession_dot_v1_dot_staging__map__pb2.MapDropBelowRequest.SerializeToString,
+            tensorsession_dot_v1_dot_staging__map__pb2.MapDropBelowResponse.FromString,
             options,
             channel_credentials,
             insecure,

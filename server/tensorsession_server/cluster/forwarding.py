@@ -14,16 +14,18 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import METHOD_OF, Route
 from tensorsession._protocol.placement import PARTITIONED, shard_of_session
-from tensorsession.errors import Error, FailedPrecondition
+from tensorsession.errors import Aborted, FailedPrecondition
 from tensorsession_server.cluster.member import peers_of
 from tensorsession_server.cluster.peers import Peers
 from tensorsession_server.cluster.totals import widen
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import Serve, response_of, server_restarted
-from tensorsession_server.dispatch.handlers.maps import reply_limit, taker, takes_of
+from tensorsession_server.dispatch.handlers.maps import reply_limit
+from tensorsession_server.dispatch.handlers.takes import taker, takes_of
 from tensorsession_server.resources.containers import check_names
 from tensorsession_server.resources.staging_map.images import MapJournal
 from tensorsession_server.resources.staging_map.names import is_whole_here
+from tensorsession_server.sessions.takes import Takes
 
 _CALL_OVERHEAD = 4096
 
@@ -91,10 +93,7 @@ class Forwarder:
         lender = takes_of(call) if taking else None
         if taking and lender is not None:
             lender.give_back(taking.name)  # to an attempt that was cut off
-        for fields in m.fields_in(request):  # the other shard does not know this session's handles
-            fields.tensors = [
-                call.input(each, "the item") if type(each) is m.Reference else each for each in fields.tensors
-            ]
+        _resolve_handles(call, request)
 
         def on_partly_done() -> None:
             call.atomic = route is Route.CONSUME  # a consumer only watches in parallel
@@ -103,7 +102,7 @@ class Forwarder:
             response = _noted(call, await peers.call_map(request, call.timeout, on_partly_done))
         if taking and lender is not None:
             name, response.take_id = response.take_id, taking.name
-            taken = _TakenElsewhere(name, lambda: peers.give_back_later(name))
+            taken = _TakenElsewhere(name, lambda: peers.give_back_later(m.MapGiveBack(name)))
             lender.add(taking.name, taken, (), response.count, taking.peer, request.give_back_after)  # type: ignore[attr-defined]
             if call.session is not None and call.session.closed:  # just as the items came
                 lender.give_back_all()
@@ -120,17 +119,51 @@ class _Taking:
         call.repeatable = self.peer is not None
 
 
-async def _end_take(peers: Peers, taken: _TakenElsewhere, call: Call, request: m.MapCommit | m.MapGiveBack) -> m.Done:
+async def _end_take(peers: Peers, taken: _TakenElsewhere, call: Call, request: Any) -> m.Done:
     own = call.use_session().takes
-    count = request.count if isinstance(request, m.MapCommit) else None
-    taken.ended_by_call = True
-    try:
-        own.commit(request.take_id, count)
-    except Error:
-        taken.ended_by_call = False
-        raise
-    await (peers.commit(taken.name, count) if isinstance(request, m.MapCommit) else peers.give_back(taken.name))
+    if isinstance(request, m.MapGiveBack):
+        _forget(own, request.take_id)
+        await peers.give_back(replace(request, take_id=taken.name))
+        return m.Done()
+    _resolve_handles(call, request)
+    with _passing_on(call, request), _following(own, request.take_id, request):
+        await peers.on_take(replace(request, take_id=taken.name), call.timeout)
     return m.Done()
+
+
+def _forget(takes: Takes, name: str) -> None:
+    """A take that the call in hand ends on the other shards."""
+    if isinstance(taken := takes.map_of(name), _TakenElsewhere):
+        taken.ended_by_call = True
+        takes.give_back(name)
+
+
+@contextlib.contextmanager
+def _following(takes: Takes, name: str, request: Any) -> Iterator[None]:
+    """Does to this shard's stand-in, if it has one, what the request does to the take."""
+    if takes.map_of(name) is None:
+        yield
+        return
+    stand_in = takes.find(name)
+    try:
+        with stand_in.commit_under_way() if isinstance(request, m.MapCommit) else contextlib.nullcontext():
+            yield
+    except Aborted:
+        if not stand_in.committing:
+            takes.give_back(name)
+        raise
+    if isinstance(request, m.MapRenewTake):
+        stand_in.renew(request.give_back_after)
+    else:
+        _forget(takes, name)
+
+
+def _resolve_handles(call: Call, request: m.Message) -> None:
+    """The other shard does not know this session's handles."""
+    for fields in m.fields_in(request):
+        fields.tensors = [
+            call.input(each, "the item") if type(each) is m.Reference else each for each in fields.tensors
+        ]
 
 
 async def _to_buffer(peers: Peers, call: Call, request: m.OnReplay) -> Any:
@@ -146,14 +179,12 @@ async def _to_session(peers: Peers, home: int, call: Call) -> Any:
     if isinstance(request, m.RenewSession):
         for call_id in request.acknowledged:
             tenant.acknowledge(call_id)
-    elif call.method.route is Route.TAKE:
-        name = f"{session_id}/{request.take_id}"
-        if isinstance(taken := tenant.takes.map_of(name), _TakenElsewhere):
-            taken.ended_by_call = True
-            tenant.takes.give_back(name)
+    name = f"{session_id}/{request.take_id}" if call.method.route is Route.TAKE else ""
+    if isinstance(request, m.MapGiveBack):
+        _forget(tenant.takes, name)
     call.atomic = not isinstance(request, m.Run)
     taking = _Taking(call, request) if isinstance(request, m.MapTake) else None
-    with _passing_on(call, request):
+    with _passing_on(call, request), _following(tenant.takes, name, request):
         response = _noted(call, await peers.call(home, request, session_id, call.timeout))
     if taking is not None and taking.peer is not None:
         taken = _TakenElsewhere(taking.name, lambda: peers.tell(home, m.MapGiveBack(taking.name), session_id))

@@ -88,14 +88,14 @@ class Peers:
         calls = {shard: self._shards.call(shard, request) for shard in range(self.count) if shard != self.index}
         all_answered(await self._carry(_step(Together(calls))))
 
-    async def commit(self, name: str, count: int | None = None) -> None:
-        await self._carry(takes.commit(self._shards, name, count))
+    async def on_take(self, request: m.MapCommit | m.MapRenewTake, timeout: float | None = None) -> None:
+        await self._carry(takes.send(self._shards, request, timeout))
 
-    async def give_back(self, name: str) -> None:
-        await self.give_back_later(name).wait_on_loop()
+    async def give_back(self, request: m.MapGiveBack) -> None:
+        await self.give_back_later(request).wait_on_loop()
 
-    def give_back_later(self, name: str) -> Future[None]:
-        return Execution().start(takes.give_back(self._shards, name))
+    def give_back_later(self, request: m.MapGiveBack) -> Future[None]:
+        return Execution().start(takes.send(self._shards, request))
 
     async def perform(self, container: str, name: str, op: MapOp) -> MapOpResult:
         dtypes = [TO_WIRE[dtype] for dtype in op.dtypes]
@@ -104,17 +104,17 @@ class Peers:
         response = await self._until_stopped(Execution().run(self._router.call(request, None)), self._give_back_taken)
         removal = None
         if response.durable:  # a graph sees no change to a durable map that a crash could undo
-            await self.commit(response.take_id)
+            await self.on_take(m.MapCommit(response.take_id))
         elif response.take_id:  # with no wait here, at which a cancellation would lose the item
             removal = jobs.start(self._commit_if_possible(response.take_id))
         return MapOpResult(response.number, response.values, removal)
 
     def _give_back_taken(self, response: m.MapOpResult) -> None:
-        self.give_back_later(response.take_id)
+        self.give_back_later(m.MapGiveBack(response.take_id, unused=True))
 
     async def _commit_if_possible(self, name: str) -> None:
         with contextlib.suppress(Error):
-            await self.commit(name)
+            await self.on_take(m.MapCommit(name))
 
     async def _carry(self, operation: Op[T], on_partly_done: Callable[[], None] = lambda: None) -> T:
         """A call that changes another shard may succeed just as it is cancelled here. Then its result stands."""
@@ -123,7 +123,8 @@ class Peers:
         def outlasts(call: Call) -> bool:
             nonlocal cancelled
             cancelled = True
-            if not call.method.ends_work and call.connection is not None:
+            may_wait = isinstance(call.request, m.MapCommit) and bool(call.request.outputs)
+            if (may_wait or not call.method.ends_work) and call.connection is not None:
                 call.connection.withdraw(call)
             return call.method.changes_state or call.method.ends_work
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -121,6 +121,10 @@ class Chunk(ABC):
         twin.account, twin.shelf, twin.live_bytes, twin.readers = None, None, self.nbytes, 0
         return twin
 
+    def in_memory(self: C) -> C:
+        """Itself, or if it has spilled a copy, for which it waits for the disk. `Spiller.load` does not wait."""
+        return self if self.arrays is not None else cast(C, decode_chunk(*self.place.read()))
+
     def hold(self, account: Account, overhead: int, *, force: bool = False) -> None:
         account.hold_all(self.arrays or (), overhead, force=force)
         self.account = account
@@ -188,10 +192,11 @@ class ColumnChunk(Chunk):
                 row_bytes += column.nbytes // count
         super().__init__(columns, count, row_bytes, sizes)
 
-    def read(self, rows: Rows) -> list[Array]:
+    def read(self, rows: Rows, positions: Sequence[int] | None = None) -> list[Array]:
         """A large run is a view. A small one is a copy, so that it does not keep the chunk."""
         assert self.arrays is not None
-        return [_detached(column[rows]) for column in self.arrays]
+        columns = self.arrays if positions is None else [self.arrays[position] for position in positions]
+        return [_detached(column[rows]) for column in columns]
 
     def row(self, number: int) -> Row:
         assert self.arrays is not None

@@ -58,6 +58,8 @@ class Containers:
         self.shard: Shard | None = None  # in a cluster, whose other shards have some of the maps
         # The map that each reference has meant, with settings that agree. Any new or deleted resource may change that.
         self.opened: dict[Hashable, Any] = {}
+        # With a state directory: puts a resource into the log, after its container and name.
+        self.make_durable: Callable[[str, str, Any], None] | None = None
         self._limit = limits.max_resources
         self._resources: dict[tuple[type, str, str], Resource] = {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import secrets
 import time
@@ -58,6 +59,7 @@ class Tenant:
 
     def use_storage(self, storage: Storage | None) -> None:
         self.storage = storage
+        self.containers.make_durable = functools.partial(storage.make_durable, self) if storage else None
         self.models.keeps_content = storage is not None
 
     def require_storage(self, what: str) -> Storage:

@@ -81,7 +81,8 @@ class DocumentWriter:
         if isinstance(thing, np.integer):
             return int(thing)
         if isinstance(thing, BlockImage):
-            return {"chunk": thing.chunk, "labels": thing.labels(), "gaps": thing.gaps() if thing.states else b""}
+            gaps = thing.gaps() if thing.states else b""
+            return {"chunk": thing.chunk, "labels": thing.labels(), "gaps": gaps, "notes": thing.notes}
         if isinstance(thing, Chunk):
             assert self._outside is not None
             self._outside[thing.identity()] = thing.nbytes + thing.extra_bytes, functools.partial(_made, thing)

@@ -1,4 +1,7 @@
-"""Keeps a map in the journal: a record for the map, one for each single item, and two or three for each block."""
+"""Keeps a map in the journal: a record for the map, one for each single item, and two for each block.
+
+What changes of an item or a block, its gaps and its notes, is one more record, so that its tensors are written once.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,14 @@ from typing import Any, NamedTuple
 from tensorsession.errors import Aborted
 from tensorsession_server.resources.containers import Containers
 from tensorsession_server.resources.staging_map.blocks import GONE, Block
-from tensorsession_server.resources.staging_map.images import BlockImage, ItemImage, MapImage, image_of, put_in
+from tensorsession_server.resources.staging_map.images import (
+    BlockImage,
+    ItemImage,
+    MapImage,
+    image_of,
+    packed_notes,
+    put_in,
+)
 from tensorsession_server.resources.staging_map.items import Item
 from tensorsession_server.resources.staging_map.map import StagingMap
 from tensorsession_server.resources.staging_map.store import Part, count_of
@@ -20,7 +30,7 @@ from tensorsession_server.storage.segment import Record
 
 
 class Version(NamedTuple):
-    """An item's record; or a block's own, its chunk's, and that of its gaps if it has any."""
+    """An item's record, or a block's own and its chunk's; then that of its gaps and notes, if it has any."""
 
     numbers: tuple[int, ...]
     image: Any
@@ -76,7 +86,6 @@ class DurableMap:
         self.since = since
         self.record: int | None = None  # it has none until its first commit
         self.deleted = False
-        # Whether an undo has ever put back items that a take still thinks are its own.
         self.has_revoked = False
         self._on_delete = on_delete
         self._change: _MapChange | None = None
@@ -195,7 +204,7 @@ class _MapChange:
             if not (there or saved.replies):
                 saved.written = None
             elif isinstance(entry, Item):
-                saved.written = self._item(batch, old, ItemImage.of(entry))
+                saved.written = self._item(batch, old, ItemImage.of(entry), there)
             else:
                 saved.written = self._block(batch, old, entry, there)
             if old is not None:
@@ -228,32 +237,40 @@ class _MapChange:
             saved.remove_if_unused(durable.journal)
         self.entries, self._gone = {}, []
 
-    def _item(self, batch: Batch, old: Version | None, image: ItemImage) -> Version:
-        if old is not None and old.image.fields is image.fields and old.image.complete == image.complete:
+    def _item(self, batch: Batch, old: Version | None, image: ItemImage, there: bool) -> Version:
+        if old is None or old.image.fields is not image.fields or old.image.complete != image.complete:
+            number = batch.add(self._item_record(image))
+        elif there and old.image.notes == image.notes:
             return Version(old.numbers, image)
-        owner = self._durable.identity
-        record: Entry
-        if image.row_type is None:
-            record = lambda: DocumentWriter().record({"item": image}, kind="item", map=owner)  # noqa: E731
         else:
-            packed = image.key, image.rank, image.layout.encoded, image.version, image.row_type.encoded, image.row
-            record = Record({"kind": "item", "map": owner, "packed": packed})
-        return Version((batch.add(record),), image)
+            number = old.numbers[0]
+        if there and image.notes and (notes := packed_notes(image.notes)):
+            about = {"kind": "gaps", "block": number, "gaps": b"", "notes": notes}
+            return Version((number, batch.add(Record(about))), image)
+        return Version((number,), image)
+
+    def _item_record(self, image: ItemImage) -> Entry:
+        owner = self._durable.identity
+        if image.row_type is None:
+            return lambda: DocumentWriter().record({"item": image._replace(notes=())}, kind="item", map=owner)
+        packed = image.key, image.rank, image.layout.encoded, image.version, image.row_type.encoded, image.row
+        return Record({"kind": "item", "map": owner, "packed": packed})
 
     def _block(self, batch: Batch, old: Version | None, block: Block, there: bool) -> Version:
         image, owner = BlockImage.of(block), self._durable.identity
         if not there:
-            image.states = bytes([GONE]) * block.count
+            image.states, image.notes = bytes([GONE]) * block.count, b""
         if old is None:
             chunk = batch.add(chunk_record(block.chunk))
             about = {"kind": "block", "map": owner, "chunk": chunk, "count": block.count}
             numbers: tuple[int, ...] = batch.add(lambda: Record(about | {"labels": image.labels()})), chunk
-        elif old.image.states.count(GONE) == image.states.count(GONE):
+        elif old.image.states.count(GONE) == image.states.count(GONE) and old.image.notes == image.notes:
             return Version(old.numbers, image)
         else:
             numbers = old.numbers[:2]
-        if image.states:
-            numbers += (batch.add(lambda: Record({"kind": "gaps", "block": numbers[0], "gaps": image.gaps()})),)
+        if image.states or image.notes:
+            changed = {"kind": "gaps", "block": numbers[0]} | ({"notes": image.notes} if image.notes else {})
+            numbers += (batch.add(lambda: Record(changed | {"gaps": image.gaps()})),)
         return Version(numbers, image)
 
     def _undo(self) -> None:

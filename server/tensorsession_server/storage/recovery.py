@@ -60,6 +60,14 @@ class RecoveredMap(NamedTuple):
     changed: list[Item | Block]
 
 
+class Gaps(NamedTuple):
+    """What has changed of a block or an item."""
+
+    record: int
+    gaps: bytes
+    notes: bytes
+
+
 class Recovered:
     """What a journal holds, with the number of each record."""
 
@@ -80,7 +88,7 @@ class Recovered:
         # A record names only earlier ones, so from the last down each is known for what it is before it is read.
         maps: list[tuple[int, Document]] = []
         entries: defaultdict[int, list[tuple[int, Any]]] = defaultdict(list)
-        gaps: dict[int, tuple[int, bytes]] = {}
+        gaps: dict[int, Gaps] = {}
         popped: dict[int, Saved] = {}
         chunks: set[int] = set()
         others: defaultdict[int, list[tuple[int, Document]]] = defaultdict(list)  # by the identity of their resource
@@ -99,7 +107,7 @@ class Recovered:
                 chunks.add(about.get("chunk", 0))
                 others[about["id" if about["kind"] == "resource" else "resource"]].append((number, about))
             elif about["kind"] == "gaps":
-                gaps[about["block"]] = number, about["gaps"]
+                gaps[about["block"]] = Gaps(number, about["gaps"], about.get("notes", b""))
             elif about["kind"] in ("item", "block"):
                 chunks.add(about.get("chunk", 0))
                 entries[about["map"]].append((number, about))
@@ -166,15 +174,17 @@ class Recovered:
         number: int,
         about: Document,
         read: Record | Chunk,
-        gaps: tuple[int, bytes] | None,
+        gaps: Gaps | None,
         popped: dict[int, Saved],
     ) -> None:
         image: Any
         if isinstance(read, Chunk):
-            image = BlockImage.read(read, about["labels"], gaps[1] if gaps else b"", bytes)
+            image = BlockImage.read(read, about["labels"], gaps.gaps if gaps else b"", bytes, gaps and gaps.notes)
             numbers: tuple[int, ...] = (number, about["chunk"], *(gaps or ())[:1])
         else:
-            image, numbers = read_item(read, self.shared), (number,)
+            image, numbers = read_item(read, self.shared), (number, *(gaps or ())[:1])
+            if gaps is not None:
+                image = image._replace(notes=tuple(memoryview(gaps.notes).cast("H")))
         entry = image.entry()
         saved = entry.saved = popped.get(number) or Saved(entry)
         saved.entry, saved.dead = entry, False
@@ -190,15 +200,15 @@ def _checked(place: Place, about: Document) -> Document:
 
 
 def _is_kept_for_a_reply(
-    number: int, about: Document, places: dict[int, Place], gaps: dict[int, tuple[int, bytes]], popped: dict[int, Saved]
+    number: int, about: Document, places: dict[int, Place], gaps: dict[int, Gaps], popped: dict[int, Saved]
 ) -> bool:
     """Notes it if so."""
     numbers: tuple[int, ...] = (number,)
     if about["kind"] == "block":
         count = fields.between(1, 2**32)(about["count"])
-        if number not in gaps or read_gaps(gaps[number][1], count).count(GONE) < count:
+        if number not in gaps or read_gaps(gaps[number].gaps, count).count(GONE) < count:
             return False
-        numbers = number, about["chunk"], gaps[number][0]
+        numbers = number, about["chunk"], gaps[number].record
     elif number not in popped:
         return False
     for each in numbers:

@@ -7,8 +7,9 @@ from tensorsession_server.dispatch.handlers import (
     runs,
     sessions,
     shard_calls,
+    takes,
     tensor_arrays,
     tensors,
 )
 
-__all__ = ["maps", "models", "replay", "runs", "sessions", "shard_calls", "tensor_arrays", "tensors"]
+__all__ = ["maps", "models", "replay", "runs", "sessions", "shard_calls", "takes", "tensor_arrays", "tensors"]

@@ -13,7 +13,7 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.layouts import LAYOUTS, Layout, layout_of
 from tensorsession._protocol.payloads import PAYLOAD_BYTES
-from tensorsession._protocol.rows import ROW_TYPES, pack
+from tensorsession._protocol.rows import ROW_TYPES
 from tensorsession._protocol.stacks import Stack, join, tensors_of
 from tensorsession._protocol.tensors import header
 from tensorsession.errors import InvalidArgument, ResourceExhausted
@@ -25,7 +25,7 @@ from tensorsession_server.memory.ledger import TENSOR_OVERHEAD
 from tensorsession_server.memory.values import size_of
 from tensorsession_server.resources.staging_map.blocks import Block, Span
 from tensorsession_server.resources.staging_map.chunking import chunked
-from tensorsession_server.resources.staging_map.items import NO_ROW, Item, part_layout
+from tensorsession_server.resources.staging_map.items import NO_ROW, Item, item_of, part_layout
 from tensorsession_server.resources.staging_map.store import Part, count_of
 from tensorsession_server.sessions.replies import MANY_PARTS
 
@@ -53,7 +53,7 @@ def item_from(call: Call, given: m.MapItem) -> Item:
         # A handle's tensor is shared, and not copied.
         if any(type(each) is m.Reference for each in given.fields.tensors):
             return Item.of(given.key, layout, dict(enumerate(tensors)))
-        return _item(given.key, layout, tensors)
+        return item_of(given.key, layout, tensors)
     row_type, row = ROW_TYPES[given.row_type], given.row
     if len(row) != row_type.nbytes or row_type.count != len(layout.names):
         raise InvalidArgument("the item's bytes are not those of its fields")
@@ -63,12 +63,6 @@ def item_from(call: Call, given: m.MapItem) -> Item:
         if row[place].strip(b"\0\1"):
             raise InvalidArgument("each byte of a bool tensor must be 0 or 1", "MALFORMED_TENSOR")
     return Item(given.key, layout, row_type.nbytes, row_type, row)  # type: ignore[arg-type]
-
-
-def _item(key: Any, layout: Layout, tensors: Sequence[Array]) -> Item:
-    if packed := pack(tensors):
-        return Item(key, layout, packed[0].nbytes, *packed)
-    return Item.of(key, layout, dict(enumerate(tensors)))
 
 
 def part_from(call: Call, given: m.MapItem, all_fields: tuple[str, ...]) -> Item:
@@ -123,7 +117,7 @@ def entries_from(call: Call, given: m.MapItemStack, *, singly: bool) -> list[Ite
     if singly or stack.lengths is not None or count < _LEAST_CHUNK_ROWS:
         work.require(account, sum(each.nbytes + count * TENSOR_OVERHEAD for each in columns))
         keys = stack.keys.tolist() or [None] * count
-        return [_item(key, stack.layout, row) for key, row in zip(keys, stack.rows(), strict=True)]
+        return [item_of(key, stack.layout, row) for key, row in zip(keys, stack.rows(), strict=True)]
     work.require(account, 32 * count)  # rows may be empty, so a few bytes can stand for any number of them
     own = [  # a chunk's rows leave the ledger one by one, so it shares no tensor with a handle
         column.copy() if type(tensor) is m.Reference or account.holds(column) else column

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,12 +38,14 @@ from tensorsession_server.resources.staging_map.names import (
     open_partition,
     require_whole_here,
 )
+from tensorsession_server.resources.staging_map.pipeline.dead_letters import open_dead_letters
+from tensorsession_server.resources.staging_map.pipeline.selection import projected
+from tensorsession_server.resources.staging_map.pipeline.settings import rules_in
+from tensorsession_server.resources.staging_map.pipeline.stale import drop_below
 from tensorsession_server.resources.staging_map.puts import Put, check_count
 from tensorsession_server.resources.staging_map.store import Part, count_of, key_array, keys_of
 from tensorsession_server.resources.waiting import calling_session
-from tensorsession_server.sessions.replies import MAX_NAME_LENGTH
 from tensorsession_server.sessions.session import Session
-from tensorsession_server.sessions.takes import Peer, Takes
 
 _SORTED_ON_LOOP = 100_000
 
@@ -81,6 +81,7 @@ def _open_anew(call: Call, containers: Containers, ref: m.MapRef) -> StagingMap:
         ref.container,
         (ref.capacity, ref.memory_limit, ref.ordered, ref.durable, ref.spill),
     )
+    rules = rules_in(containers, ref)
     if ref.partitioned:
         check_may_partition(container)
     if ref.durable:
@@ -103,12 +104,16 @@ def _open_anew(call: Call, containers: Containers, ref: m.MapRef) -> StagingMap:
     call.maps = (staging,)
     if ref.spill and not (ref.durable or staging.durable or staging.spill):
         _require_spill_directory(call)
-    if (staging.state_settings(*settings) or not staging.was_opened) and call.tenant.storage is not None:
+    if (staging.state_settings(*settings, **rules) or not staging.was_opened) and call.tenant.storage is not None:
         call.tenant.storage.changed = True
     staging.was_opened = True
     if (ref.durable or ref.route == MAP_ROUTE_NEW_PARTITION) and staging.durable and staging.journal is None:
         storage = call.tenant.require_storage("a durable map")
         storage.make_durable(call.tenant, container or DEFAULT_CONTAINER, name, staging)
+    if staging.dead_letter and (ref.dead_letter or ref.durable):
+        open_dead_letters(
+            containers, container or DEFAULT_CONTAINER, staging.dead_letter, durable=bool(staging.journal)
+        )
     if name and staging.journal is None:  # a failed write may undo a durable map's settings
         containers.remember(ref, staging)
     return staging
@@ -129,23 +134,6 @@ def _existing(call: Call, ref: m.MapRef) -> list[StagingMap]:
         require_whole_here(containers, ref.container, ref.shared_name)
     call.maps = maps = find_maps(containers, ref.container, ref.shared_name)
     return maps
-
-
-def takes_of(call: Call) -> Takes:
-    """A take from another shard's session belongs to its connection alone."""
-    if not call.session_id and call.peer is not None and call.tenant.containers.shard is not None:
-        return call.tenant.takes
-    return call.use_session().takes
-
-
-def taker(call: Call, request: m.MapTake) -> Peer | None:
-    """The connections with which the take is to end."""
-    peer = call.peer or call.tenant.peers.get(request.client)
-    if peer is None and request.client:
-        raise InvalidArgument("client names no open Stream")
-    if len(request.take_id) > MAX_NAME_LENGTH:
-        raise InvalidArgument(f"take_id has at most {MAX_NAME_LENGTH} bytes")
-    return peer
 
 
 def reply_limit(call: Call, request: m.MapPop | m.MapPopMany) -> int:
@@ -188,22 +176,22 @@ def _within_reply_limit(
     return handed
 
 
-async def _hand_over(call: Call, staging: StagingMap, parts: list[Part], request: m.MapPopMany) -> m.Items:
-    """Claimed items as a response has them. They are given back if the caller could not receive them."""
-    try:
-        may_stack = request.as_stack or request.accept_stack
-        return await in_time(call, parts, may_stack, partial(_within_reply_limit, call, staging, request))
-    except BaseException:
-        staging.give_back(parts)
-        raise
+async def hand_over(
+    call: Call, staging: StagingMap, parts: list[Part], request: m.MapPopMany, fields: tuple[str, ...] = ()
+) -> m.Items:
+    """Claimed items as a response has them. It raises if the caller could not receive them."""
+
+    def read(found: Sequence[Part]) -> m.Items:
+        return _within_reply_limit(call, staging, request, projected(found, fields) if fields else found)
+
+    return await in_time(call, parts, request.as_stack or request.accept_stack, read)
 
 
-async def _claim_many(call: Call, staging: StagingMap, request: m.MapPopMany) -> list[Part]:
+def check_asking(request: m.MapPopMany) -> None:
     if not request.count or request.min_count > request.count:
         raise InvalidArgument(f"count ({request.count}) must be 1 or more, and no less than min_count")
     if request.pad is not None and (not request.as_stack or isinstance(request.pad, m.Reference) or request.pad.ndim):
         raise InvalidArgument("pad must be a scalar, and needs as_stack")
-    return await staging.claim(request.min_count or request.count, request.count, call.timeout, request.linger)
 
 
 async def _once(waiting: Awaitable[None], response: Callable[[], m.Message]) -> m.Message:
@@ -211,39 +199,48 @@ async def _once(waiting: Awaitable[None], response: Callable[[], m.Message]) -> 
     return response()
 
 
-@handles(m.MapPut)
-def put(call: Call, request: m.MapPut) -> Any:
-    containers = _containers(call)  # the session first, for its handles; the map last, so that a bad item makes none
-    item = part_from(call, request.item, request.all_fields) if request.all_fields else item_from(call, request.item)
-    if request.replace and (request.all_fields or item.key is None):
+def put_of(call: Call, given: m.MapItem, all_fields: tuple[str, ...], replace: bool) -> Put:
+    item = part_from(call, given, all_fields) if all_fields else item_from(call, given)
+    if replace and (all_fields or item.key is None):
         raise InvalidArgument(
             "replace swaps a whole item, so it cannot be put in parts; give all its fields at once"
-            if request.all_fields
+            if all_fields
             else "replace needs the key of each item; the server cannot choose it"
         )
-    keys, in_parts = () if item.key is None else (item.key,), bool(request.all_fields) and not item.whole
-    staging = open_ref(call, request.map, containers)
-    waiting = staging.put(Put((item,), 1, item.nbytes, keys, in_parts, request.replace), call.timeout)
-    return m.Key(item.key) if waiting is None else _once(waiting, lambda: m.Key(item.key))
+    keys, in_parts = () if item.key is None else (item.key,), bool(all_fields) and not item.whole
+    return Put((item,), 1, item.nbytes, keys, in_parts, replace)
 
 
-@handles(m.MapPutMany)
-async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
-    containers = _containers(call)
+async def put_of_many(call: Call, request: m.MapPutMany) -> Put:
     entries: list[Any] = await batch_from(call, request)
     keys, count = keys_of(entries) if request.replace else key_array(entries), count_of(entries)
     check_batch(call, count)
     if (request.replace or request.put_back) and len(keys) < count:
         what = "put_back" if request.put_back else "replace"
         raise InvalidArgument(f"{what} needs the key of each item; the server cannot choose it")
+    return Put(entries, count, sum([entry.nbytes for entry in entries]), keys, False, request.replace)
+
+
+@handles(m.MapPut)
+def put(call: Call, request: m.MapPut) -> Any:
+    containers = _containers(call)  # the session first, for its handles; the map last, so that a bad item makes none
+    one = put_of(call, request.item, request.all_fields, request.replace)
     staging = open_ref(call, request.map, containers)
-    put = Put(entries, count, sum([entry.nbytes for entry in entries]), keys, False, request.replace)
+    waiting, item = staging.put(one, call.timeout), one.entries[0]
+    return m.Key(item.key) if waiting is None else _once(waiting, lambda: m.Key(item.key))
+
+
+@handles(m.MapPutMany)
+async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
+    containers = _containers(call)
+    put = await put_of_many(call, request)
+    staging = open_ref(call, request.map, containers)
     if request.put_back:
-        staging.put_back(entries)
-    elif entries and (waiting := staging.put(put, call.timeout)):
+        staging.put_back(put.entries)
+    elif put.entries and (waiting := staging.put(put, call.timeout)):
         await waiting
-    call.reply_bytes += 8 * count
-    return m.Keys(key_array(entries).tobytes())
+    call.reply_bytes += 8 * put.count
+    return m.Keys(key_array(put.entries).tobytes())
 
 
 @handles(m.MapPeek)
@@ -307,40 +304,21 @@ async def pop(call: Call, request: m.MapPop) -> m.Popped:
 @handles(m.MapPopMany)
 async def pop_many(call: Call, request: m.MapPopMany) -> m.Items:
     staging = open_ref(call, request.map)
-    parts = await _claim_many(call, staging, request)
-    response = await _hand_over(call, staging, parts, request)
+    check_asking(request)
+    parts = await staging.claim(request.min_count or request.count, request.count, call.timeout, request.linger)
+    try:
+        response = await hand_over(call, staging, parts, request)
+    except BaseException:
+        staging.give_back(parts)
+        raise
     _commit(call, staging, parts)
     return response
 
 
-@handles(m.MapTake)
-async def take(call: Call, request: m.MapTake) -> m.Taken:
-    takes, peer = takes_of(call), taker(call, request)
-    if call.call_id is not None and call.call_id.retry_of_epoch:  # its items may be lent to an attempt that was cut off
-        takes.give_back(request.take_id)
+@handles(m.MapDropBelow)
+async def drop_stale(call: Call, request: m.MapDropBelow) -> m.Dropped:
     staging = open_ref(call, request.map)
-    parts = await _claim_many(call, staging, request)
-    handed = await _hand_over(call, staging, parts, request)
-    call.take_id = request.take_id or secrets.token_hex(16)
-    takes.add(call.take_id, staging, parts, handed.count, peer, request.give_back_after)
-    if request.stream_lease and peer is not None:
-        peer.renew(request.stream_lease)
-    call.repeatable, call.changed = peer is not None, False
-    return m.Taken(handed.items, handed.stack, call.take_id)
-
-
-@handles(m.MapCommit)
-def commit(call: Call, request: m.MapCommit) -> m.Done:
-    takes = takes_of(call)
-    call.maps = takes.maps_of(request.take_id)
-    takes.commit(request.take_id, request.count)
-    return m.Done()
-
-
-@handles(m.MapGiveBack)
-def give_back(call: Call, request: m.MapGiveBack) -> m.Done:
-    takes_of(call).give_back(request.take_id)
-    return m.Done()
+    return m.Dropped(await drop_below(staging, request.field, call.input(request.value, "value")))
 
 
 @handles(m.GetMapStats)

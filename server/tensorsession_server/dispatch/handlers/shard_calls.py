@@ -7,7 +7,8 @@ from tensorsession._protocol.dtypes import dtype_from_wire
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_WHOLE
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
-from tensorsession_server.dispatch.handlers.maps import open_ref, takes_of
+from tensorsession_server.dispatch.handlers.maps import open_ref
+from tensorsession_server.dispatch.handlers.takes import takes_of
 from tensorsession_server.resources.staging_map.names import (
     open_map_for_op,
     open_partition,

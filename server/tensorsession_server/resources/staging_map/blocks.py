@@ -37,6 +37,7 @@ class Block:
         "keys",
         "live",
         "marks",
+        "notes",
         "overhead",
         "queued",
         "ranks",
@@ -56,6 +57,7 @@ class Block:
         self.sorter = None if keys is None or (keys[1:] > keys[:-1]).all() else np.argsort(keys, kind="stable")
         self.states = bytearray(self.count)
         self.marks = np.frombuffer(self.states, np.uint8)
+        self.notes: Array | None = None  # see notes.py
         self.queued: int | None = None  # the rank at which the map's order has it
         self.overhead = (
             _BLOCK_OVERHEAD
@@ -71,10 +73,20 @@ class Block:
     def label(self, ranks: Array, versions: Array) -> None:
         """A batch's ranks are often its keys, and it has one version. Then they take no memory."""
         self.ranks, self.versions = ranks, versions
-        size = ranks.nbytes * (ranks is not self.keys) + versions.nbytes * any(versions.strides)
+        self._grow(ranks.nbytes * (ranks is not self.keys) + versions.nbytes * any(versions.strides))
+
+    def annotate(self, notes: Array | None) -> None:
+        self._grow(sum([0 if each is None else sign * each.nbytes for sign, each in ((1, notes), (-1, self.notes))]))
+        self.notes = notes
+
+    def _grow(self, size: int) -> None:
         self.overhead += size
         if size and self.chunk.account is not None:
             self.chunk.account.charge(size, force=True)
+
+    def whole(self) -> Span:
+        """Even the rows that have gone."""
+        return Span(self, slice(0, self.count), self.count)
 
     def twin(self) -> Block:
         """One to read from on a thread, which no map holds."""
@@ -176,6 +188,11 @@ class Span:
         numbers = self.numbers
         return Span(self.block, numbers[:count], count), Span(self.block, numbers[count:], self.count - count)
 
+    def only(self, wanted: Array) -> list[Span]:
+        """The rows for which `wanted` is true, if there are any."""
+        count = int(np.count_nonzero(wanted))
+        return [self] if count == self.count else [Span(self.block, self.numbers[wanted], count)] if count else []
+
     def still_claimed(self) -> Span | None:
         """Less the rows that a replace has dropped."""
         rows = self.rows
@@ -194,6 +211,8 @@ class Span:
             else Item.of(key, layout, dict(enumerate(content)))
         )
         item.rank, item.version = int(block.ranks[row]), int(block.versions[row])
+        if block.notes is not None:
+            item.notes = tuple(block.notes[row].tolist())
         return item
 
 

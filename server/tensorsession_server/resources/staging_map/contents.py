@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tensorsession_server.memory.chunks import Shelf
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.resources.staging_map.blocks import READY, Block, repeated
 from tensorsession_server.resources.staging_map.items import ITEM_OVERHEAD, Item
+from tensorsession_server.resources.staging_map.notes import DONE
 from tensorsession_server.resources.staging_map.store import Part, Store
 
 # Keys that the server chooses stay below this, whatever keys clients use.
@@ -48,9 +50,16 @@ class MapContents:
         self.ordered: bool | None = None
         self.durable: bool | None = None
         self.spill: bool | None = None
+        self.consumer_groups: tuple[str, ...] = ()
+        self.max_attempts: int | None = None
+        self.dead_letter: str | None = None
+        self.expire_after: float | None = None
         self.closed = False
         self.total_put = 0
         self.total_popped = 0
+        self.total_expired = 0
+        self.total_dropped = 0
+        self.total_dead_lettered = 0
         self.next_key = 0
         self.last_version = 0
         self.store = Store(account)
@@ -69,6 +78,15 @@ class MapContents:
             return entry in self.store.blocks
         return (self.store.singles if entry.complete else self.incomplete).get(entry.key) is entry
 
+    def locate(self, keys: Array) -> Iterator[tuple[int, Part]]:
+        """The items that these keys have, complete or not, each run of them after the place of its first key."""
+        place = 0
+        while place < len(keys):
+            found = self.store.find_run(keys[place:]) or self.incomplete.get(int(keys[place]))
+            if found is not None:
+                yield place, found
+            place += found.count if found else 1
+
     def has_place_for(self, entry: Item | Block) -> bool:
         if isinstance(entry, Item):
             taken = self.store.find(entry.key) or self.store.has_rank(entry.rank)
@@ -85,7 +103,15 @@ class MapContents:
         self._drop_parts(entry.key)
         return False
 
-    def apply_spill(self) -> None:
+    def drop(self, part: Part) -> None:
+        """Whether it is complete, taken or in parts."""
+        if isinstance(part, Item) and not part.complete:
+            self._drop_parts(part.key)
+        else:
+            self.store.drop(part)
+
+    def apply_settings(self) -> None:
+        """Once they have been stated or restored."""
         if self.spill and self.store.shelf is None and (spiller := self.account.root.spiller) is not None:
             shelf = Shelf(spiller)
             shelf.logged = bool(self.durable)
@@ -107,10 +133,18 @@ class MapContents:
         parts.release(self.account)
         if self.store.on_change is not None:
             self.store.on_change(parts)
+        if self.store.on_rows is not None:
+            self.store.on_rows(parts)
 
     def note_key(self, key: int) -> None:
         if self.next_key <= key < CHOSEN_KEYS_END:
             self.next_key = key + 1
+
+    def note_keys(self, keys: Array | Sequence[int]) -> None:
+        if type(keys) is np.ndarray:
+            self.note_key(int(keys.max(initial=-1, where=keys < CHOSEN_KEYS_END)))
+        elif len(keys):
+            self.note_key(max(filter(CHOSEN_KEYS_END.__gt__, keys), default=-1))
 
     def _choose_key(self) -> int:
         while True:
@@ -128,18 +162,31 @@ class MapContents:
 
     def _add_part(self, part: Item) -> None:
         item = self.incomplete.setdefault(part.key, part)
-        self.incomplete_bytes += part.nbytes
-        item.complete = False
-        if self.store.on_change is not None:
-            self.store.on_change(item)
-        if item is not part:
+        if item is part:
+            item.complete, item.rank = False, item.key if self.ordered else self.total_put
+        else:
             item.layout, item.fields = item.joined(part)
             item.nbytes += part.nbytes
             item.overhead += part.overhead - ITEM_OVERHEAD
-            if item.whole:
-                self.incomplete_bytes -= item.nbytes
-                item.complete = True
-                self._add_unless_there(self.incomplete.pop(item.key))
+        self.note_growth(item, part.nbytes)
+
+    def note_growth(self, item: Item, size: int) -> None:
+        """An incomplete item has got that many bytes of fields, which may be its last."""
+        self.incomplete_bytes += size
+        item.version = self.last_version
+        if self.store.on_change is not None:
+            self.store.on_change(item)
+        if item.whole:
+            self.incomplete_bytes -= self.incomplete.pop(item.key).nbytes
+        if self.store.on_rows is not None:
+            self.store.on_rows(item)
+        if item.whole:
+            item.complete = True
+            if item.notes and all(note & DONE for note in item.notes):  # each group has had what it wanted
+                self.total_put, self.total_popped = self.total_put + 1, self.total_popped + 1
+                item.release(self.account)
+            else:
+                self._add_unless_there(item)
 
     def _add_unless_there(self, item: Item) -> None:
         if self.store.find(item.key) is None:

@@ -19,18 +19,26 @@ from tensorsession_server.resources.fields import count, flag, integer, maybe, t
 from tensorsession_server.resources.staging_map.blocks import GONE, Block, repeated
 from tensorsession_server.resources.staging_map.contents import MapContents
 from tensorsession_server.resources.staging_map.items import NO_ROW, Item
+from tensorsession_server.resources.staging_map.notes import LASTING
 from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.staging_map.versions import CLOCK
 
 _FORMAT_1_VERSION = 1  # it had none
 _version = fields.between(0, 2**62)
 _SETTINGS = maybe(count), maybe(count), maybe(flag), maybe(flag)
-_map_image = fields.row(fields.seconds, *_SETTINGS, flag, count, count, fields.length, _version, maybe(flag))
+_PIPELINE = fields.many(text), maybe(count), maybe(text), maybe(fields.seconds), count, count, count
+_map_image = fields.row(
+    fields.seconds, *_SETTINGS, flag, count, count, fields.length, _version, maybe(flag), *_PIPELINE
+)
+_notes = fields.many(fields.between(0, 2**16))
 _layout = fields.row(fields.between(pb.ITEM_FORM_ARRAY, pb.ITEM_FORM_DICT + 1), fields.many(text), text)
 
 
 class MapJournal(Protocol):
     """What a durable map tells."""
+
+    # Whether an undo has ever put back items that a take still thinks are its own.
+    has_revoked: bool
 
     def before_change(self) -> None: ...
 
@@ -69,22 +77,29 @@ class MapImage(NamedTuple):
     next_key: int
     last_version: int
     spill: bool | None
+    consumer_groups: tuple[str, ...]
+    max_attempts: int | None
+    dead_letter: str | None
+    expire_after: float | None
+    total_expired: int
+    total_dropped: int
+    total_dead_lettered: int
 
     @classmethod
     def read(cls, row: Any) -> MapImage:
         """Earlier formats have shorter rows."""
-        return cls(*_map_image([*row, *(_FORMAT_1_VERSION, None)[len(row) - 9 :]]))
+        return cls(*_map_image([*row, *(_FORMAT_1_VERSION, None, [], None, None, None, 0, 0, 0)[len(row) - 9 :]]))
 
     def apply(self, contents: MapContents) -> None:
         for name, value in self._asdict().items():
             setattr(contents, name, value)
         contents.store.ordered = bool(self.ordered)
-        contents.apply_spill()
+        contents.apply_settings()
         CLOCK.pass_by(self.last_version)
 
 
 _map_values = attrgetter(*MapImage._fields)
-_item_values = attrgetter("key", "rank", "complete", "layout", "fields", "version", "row_type", "row")
+_item_values = attrgetter("key", "rank", "complete", "layout", "fields", "version", "row_type", "row", "notes")
 
 
 def image_of(contents: MapContents) -> MapImage:
@@ -102,6 +117,7 @@ class ItemImage(NamedTuple):
     version: int
     row_type: RowType | None = None
     row: bytearray = NO_ROW
+    notes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, item: Item) -> ItemImage:
@@ -109,14 +125,15 @@ class ItemImage(NamedTuple):
 
     @classmethod
     def read(cls, row: Any, tensor: Callable[[Any], Array]) -> ItemImage:
-        whole: list[Any] = [*row, *(_FORMAT_1_VERSION, None, 0)[len(row) - 5 :]]
-        key, rank, complete, described, numbers, version, packing, packed = whole
+        whole: list[Any] = [*row, *(_FORMAT_1_VERSION, None, 0, [])[len(row) - 5 :]]
+        key, rank, complete, described, numbers, version, packing, packed, notes = whole
         layout = layout_of(*_layout([*described, ""][:3]))  # before format 3 it had no structure
         if packing is not None:
-            return cls.packed(key, rank, layout, version, tensor(packing).tobytes(), tensor(packed).tobytes())
+            image = cls.packed(key, rank, layout, version, tensor(packing).tobytes(), tensor(packed).tobytes())
+            return image._replace(notes=_notes(notes))
         tensors = {int(position): tensor(number) for position, number in dict(numbers).items()}
         fields.require(tensors and all(0 <= position < len(layout.names) for position in tensors), "a stray field")
-        return cls(integer(key), integer(rank), flag(complete), layout, tensors, _version(version))
+        return cls(integer(key), integer(rank), flag(complete), layout, tensors, _version(version), notes=_notes(notes))
 
     @classmethod
     def packed(cls, key: Any, rank: Any, layout: Layout, version: Any, packing: bytes, row: bytes) -> ItemImage:
@@ -130,6 +147,7 @@ class ItemImage(NamedTuple):
         else:
             item = Item.of(self.key, self.layout, self.fields)
         item.rank, item.version, item.complete = self.rank, self.version, self.complete
+        item.notes = tuple([note & LASTING for note in self.notes])
         return item
 
 
@@ -140,19 +158,21 @@ class BlockImage:
     ranks: Array
     versions: Array
     states: bytes  # empty if no row has gone
+    notes: bytes = b""
 
     @classmethod
     def of(cls, block: Block) -> BlockImage:
         states = bytes(block.states) if block.live < block.count else b""
-        return cls(block.chunk, block.keys, block.ranks, block.versions, states)
+        return cls(block.chunk, block.keys, block.ranks, block.versions, states, packed_notes(block.notes))
 
     @classmethod
-    def read(cls, chunk: Chunk, labels: Any, gaps: Any, content: Callable[[Any], Any]) -> BlockImage:
+    def read(cls, chunk: Chunk, labels: Any, gaps: Any, content: Callable[[Any], Any], notes: Any = None) -> BlockImage:
         """`content` gives the bytes that the document has in a place."""
         keys, versions = _expanded(labels[0], chunk.count, content), _expanded(labels[2], chunk.count, content)
         ranks = keys if labels[0] == labels[1] else _expanded(labels[1], chunk.count, content)
         fields.require(ranks is keys or (ranks[1:] > ranks[:-1]).all(), "rows out of order")
-        return cls(chunk, keys, ranks, versions, read_gaps(content(gaps), chunk.count))
+        states = read_gaps(content(gaps), chunk.count)
+        return cls(chunk, keys, ranks, versions, states, b"" if notes is None else bytes(content(notes)))
 
     def labels(self) -> list[Any]:
         return [_progression(each) for each in (self.keys, self.ranks, self.versions)]
@@ -166,11 +186,21 @@ class BlockImage:
         """Its chunk is not on the ledger, and has all its rows."""
         block = Block(self.chunk, self.keys)
         block.label(self.ranks, self.versions)
+        if self.notes:
+            block.annotate(np.frombuffer(self.notes, np.uint16).reshape(block.count, -1) & LASTING)
         if self.states:
             gone = np.flatnonzero(np.frombuffer(self.states, np.uint8) == GONE)
             block.marks[gone], block.live = GONE, block.count - len(gone)
             block.chunk.live_bytes -= block.chunk.size_of(gone, len(gone))
         return block
+
+
+def packed_notes(notes: Array | Sequence[int] | None) -> bytes:
+    """Empty if there is nothing to store."""
+    if notes is None or not len(notes):
+        return b""
+    lasting = np.asarray(notes, np.uint16) & LASTING
+    return lasting.tobytes() if lasting.any() else b""
 
 
 def read_gaps(gaps: Any, count: int) -> bytes:
@@ -212,6 +242,8 @@ def put_in(contents: MapContents, entry: Item | Block, *, force: bool = False) -
         else:
             entry.rank = entry.key
     fields.require(contents.has_place_for(entry), "two items in one place")
+    width = len(entry.notes) if isinstance(entry, Item) else 0 if entry.notes is None else entry.notes.shape[1]
+    fields.require(width in (0, len(contents.consumer_groups) or 1), "notes of other consumer groups")
     entry.hold(contents.account, force=force)
     if isinstance(entry, Block):
         contents.store.add_block(entry)
@@ -220,3 +252,5 @@ def put_in(contents: MapContents, entry: Item | Block, *, force: bool = False) -
     else:
         contents.incomplete[entry.key] = entry
         contents.incomplete_bytes += entry.nbytes
+        if contents.store.on_rows is not None:
+            contents.store.on_rows(entry)

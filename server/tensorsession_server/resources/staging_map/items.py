@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.layouts import Hint, Layout, described_layout, merged, rebuilt, without
-from tensorsession._protocol.rows import RowType
+from tensorsession._protocol.rows import RowType, pack
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.memory.chunks import Row
@@ -38,6 +38,7 @@ class Item(Struct, eq=False):
     claimed: bool = False
     complete: bool = True  # False while it waits for its other parts
     saved: Any = None  # for the journal
+    notes: tuple[int, ...] = ()  # see notes.py
 
     @classmethod
     def of(cls, key: int | None, layout: Layout, fields: dict[int, Array]) -> Item:
@@ -74,18 +75,21 @@ class Item(Struct, eq=False):
     def joined(self, part: Item) -> tuple[Layout, dict[int, Array]]:
         """What it would be with another of its parts."""
         mine, theirs = self.layout.names, part.layout.names
-        if len(mine) != len(theirs) or (any(mine) and any(theirs) and set(mine) != set(theirs)):
+        if self.notes and set(theirs) < set(mine):  # a consumer group has added fields to it
+            here = dict(enumerate(map(mine.index, theirs)))
+        elif len(mine) != len(theirs) or (any(mine) and any(theirs) and set(mine) != set(theirs)):
             raise InvalidArgument(
                 f"the parts of item {self.key} disagree on its fields: {_listed(mine)}, then {_listed(theirs)}"
             )
-        here = dict(zip(part.layout.positions(), self.layout.positions(), strict=True))
+        else:
+            here = dict(zip(part.layout.positions(), self.layout.positions(), strict=True))
         fields, placed = self.tensors(), {here[position]: tensor for position, tensor in part.tensors().items()}
         for position in placed.keys() & fields.keys():
             field = quote(mine[position]) if mine[position] else position
             raise InvalidArgument(f"field {field} of item {self.key} has been put already", "FIELD_ALREADY_PUT")
         layout = self.layout
         if (layout.structure or part.layout.structure) and any(mine):
-            positions = [here[position] for position in range(len(mine))]
+            positions = [here[position] for position in range(len(theirs))]
             layout = _joined_layout(layout, part.layout, positions, set(placed))
         return layout, dict(sorted((fields | placed).items()))
 
@@ -110,3 +114,10 @@ def _joined_layout(first: Layout, second: Layout, positions: Sequence[int], seco
 
 def _listed(names: Sequence[str]) -> str:
     return quote(", ".join(names)) if any(names) else f"{len(names)} with no names"
+
+
+def item_of(key: int | None, layout: Layout, tensors: Sequence[Array]) -> Item:
+    """Packed, if it is small."""
+    if packed := pack(tensors):
+        return Item(key, layout, packed[0].nbytes, *packed)  # type: ignore[arg-type]
+    return Item.of(key, layout, dict(enumerate(tensors)))

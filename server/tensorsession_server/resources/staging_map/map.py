@@ -12,9 +12,7 @@ import functools
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any, Protocol, TypeVar
 
 from tensorsession._protocol.text import format_bytes, quote
 from tensorsession.errors import (
@@ -34,7 +32,7 @@ from tensorsession_server.resources import fields
 from tensorsession_server.resources.containers import DEFAULT_CONTAINER, Containers
 from tensorsession_server.resources.registry import Document, Resource, Source, Usage, Wait
 from tensorsession_server.resources.staging_map.blocks import Block, Span
-from tensorsession_server.resources.staging_map.contents import CHOSEN_KEYS_END, MapContents, Removed
+from tensorsession_server.resources.staging_map.contents import MapContents, Removed
 from tensorsession_server.resources.staging_map.images import (
     BlockImage,
     ItemImage,
@@ -45,6 +43,7 @@ from tensorsession_server.resources.staging_map.images import (
     put_in,
 )
 from tensorsession_server.resources.staging_map.items import Item
+from tensorsession_server.resources.staging_map.pipeline.consumers import Pipeline, group_needed
 from tensorsession_server.resources.staging_map.puts import (
     Put,
     check,
@@ -65,6 +64,10 @@ M = TypeVar("M", bound="StagingMap")
 KEYS_PER_TURN = 2000
 
 
+class Outputs(Protocol):
+    def fits(self, staging: StagingMap) -> bool: ...
+
+
 def label_of(container: str, name: str) -> str:
     return f"map {quote(name)}" + ("" if container in ("", DEFAULT_CONTAINER) else f" of container {quote(container)}")
 
@@ -75,7 +78,14 @@ class StagingMap(MapContents, Resource, kind="map"):
         self.journal: MapJournal | None = None
         self.deleted = False
         self.was_opened = False  # by a call, since the server started
-        self._room = room
+        # Its containers and the name of its own, if it is shared.
+        self.home: tuple[Containers, str] | None = None
+        self.room = room
+        # Commits that wait to put their outputs here. They go before producers, since they let a pipeline drain.
+        self.commits: WaitQueue[Outputs, None] = WaitQueue(room, self._settle)
+        self.reserved = 0  # by those commits, until they have run
+        self.blocked_commits: dict[Any, None] = {}  # those that wait somewhere with items of this map
+        self._pipeline: Pipeline | None = None
         self._producers: WaitQueue[Put, None] = WaitQueue(room, self._settle)
         # Parts have a queue of their own: a whole put may be waiting for the room that only the last part can free.
         self._part_producers: WaitQueue[Put, None] = WaitQueue(room, self._settle)
@@ -88,7 +98,20 @@ class StagingMap(MapContents, Resource, kind="map"):
 
     @classmethod
     def named(cls: type[M], containers: Containers, container: str, name: str) -> M:
-        return cls(label_of(container, name), containers.account, containers.waiting_room)
+        staging = cls(label_of(container, name), containers.account, containers.waiting_room)
+        staging.home = containers, container or DEFAULT_CONTAINER
+        return staging
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            self._pipeline = Pipeline(self)
+        return self._pipeline
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether something waits for room that it does not have."""
+        return bool(self.commits or (self._producers and not self.reserved))
 
     @classmethod
     def restore(cls: type[M], document: Document, source: Source) -> M:
@@ -102,8 +125,8 @@ class StagingMap(MapContents, Resource, kind="map"):
         image.apply(self)
         for entry in document["entries"]:
             if type(entry) is dict:
-                stored = BlockImage.read(source.chunk(entry["chunk"]), entry["labels"], entry["gaps"], source.tensor)
-                put_in(self, stored.entry())
+                chunk, notes = source.chunk(entry["chunk"]), entry.get("notes")
+                put_in(self, BlockImage.read(chunk, entry["labels"], entry["gaps"], source.tensor, notes).entry())
             else:
                 put_in(self, ItemImage.read(entry, source.tensor).entry())
 
@@ -118,7 +141,9 @@ class StagingMap(MapContents, Resource, kind="map"):
 
     def waits(self) -> Iterator[Wait]:
         yield from (Wait(waiter, True) for waiter in self._producers.waiters() + self._part_producers.waiters())
+        yield from (Wait(waiter, True) for waiter in self.commits.waiters())
         yield from (Wait(waiter, False) for waiter in self._consumers.waiters())
+        yield from (Wait(waiter, False) for waiter in (self._pipeline.waiters() if self._pipeline else ()))
         for key, queue in list(self._key_consumers.items()):
             yield from (Wait(waiter, False, key) for waiter in queue.waiters())
 
@@ -129,7 +154,8 @@ class StagingMap(MapContents, Resource, kind="map"):
     def count_waiters(self) -> tuple[int, int]:
         """Producers, then consumers."""
         consumers = len(self._consumers) + sum(map(len, self._key_consumers.values()))
-        return len(self._producers) + len(self._part_producers), consumers
+        consumers += len(self._pipeline.waiters()) if self._pipeline else 0
+        return len(self._producers) + len(self._part_producers) + len(self.commits), consumers
 
     def state_settings(
         self,
@@ -138,6 +164,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         ordered: bool | None,
         durable: bool | None = None,
         spill: bool | None = None,
+        **others: Any,
     ) -> bool:
         """Fixes the settings that were unset, and returns whether there were any. None states nothing."""
         stated = {
@@ -146,26 +173,45 @@ class StagingMap(MapContents, Resource, kind="map"):
             "ordered": ordered,
             "durable": durable,
             "spill": spill,
+            **others,
         }
         new = {name: value for name, value in stated.items() if value is not None and value != getattr(self, name)}
         if not new:
             return False
         for name, value in new.items():
-            if getattr(self, name) is not None:
+            if getattr(self, name) not in (None, ()):
                 raise FailedPrecondition(
                     f"{self.label} has {name}={getattr(self, name)}, but this call states {name}={value}; state the "
                     "same or nothing, or delete the map first",
                     "MAP_SETTINGS_DIFFER",
                 )
         if self.journal is not None:
-            (self.journal.before_all_change if new.get("ordered") else self.journal.before_change)()
+            all_change = new.get("ordered") or "consumer_groups" in new
+            (self.journal.before_all_change if all_change else self.journal.before_change)()
         for name, value in new.items():
             setattr(self, name, value)
         if new.get("ordered"):
             self.store.order_by_key()
-        self.apply_spill()
+        if "consumer_groups" in new:
+            self._begin_groups()
+        self.apply_settings()
         self._settle()
         return True
+
+    def apply_settings(self) -> None:
+        super().apply_settings()
+        if self._pipeline or self.consumer_groups or self.max_attempts or self.expire_after:
+            self.pipeline.configure()
+
+    def _begin_groups(self) -> None:
+        for entry in self.entries():
+            if isinstance(entry, Block):
+                entry.annotate(None)
+            else:
+                entry.notes = ()
+        for waiter, producing, _ in list(self.waits()):
+            if not producing and (isinstance(waiter.want, Batch) or waiter.want.claims):
+                waiter.fail(group_needed(self))
 
     def put(self, put: Put, timeout: float | None) -> Coroutine[Any, Any, None] | None:
         """Admits all of the items or none, and gives a key to each that has none. What it returns is to be awaited."""
@@ -173,9 +219,10 @@ class StagingMap(MapContents, Resource, kind="map"):
         check(self, put)
         if self.journal is not None:
             self.journal.require_room(put.stored_bytes)
-        self._hold(put.entries)
-        if (not queue or self._may_pass(put)) and has_room(self, put):
-            self._admit(put)
+        self.hold(put.entries)
+        is_first = not queue and (put.in_parts or not self.reserved)
+        if (is_first or self._may_pass(put)) and has_room(self, put):
+            self.admit(put)
             self._settle()
             shelf = self.store.shelf
             return (
@@ -189,7 +236,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         """Undoes a pop: whatever the map's limits, the items go ahead of all others."""
         keys = keys_of(items)
         check_keys(self, Put(items, len(items), 0, keys))
-        self._hold(items)
+        self.hold(items)
         if self.journal is not None:
             self.journal.before_change()
         self.last_version = CLOCK.next()
@@ -198,7 +245,7 @@ class StagingMap(MapContents, Resource, kind="map"):
             item.rank, item.version = item.key if self.ordered else rank, self.last_version
             self.note_key(item.key)
             self.store.add(item)
-        self._announce(items)
+        self.announce(items)
         self._settle()
 
     async def peek(self, key: int, timeout: float | None, newer_than: int = 0) -> Item:
@@ -207,7 +254,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         found = self.store.find_ready(key)
         if found is None or found.version <= newer_than:
             found = await self._wait_for_key(key, KeyWant(False, newer_than), timeout)
-        return (found if self.store.shelf is None else (await self._loaded([found], claimed=False))[0]).item()
+        return (found if self.store.shelf is None else (await self.loaded([found], claimed=False))[0]).item()
 
     async def peek_many(self, keys: Sequence[int], timeout: float | None) -> list[Part]:
         """Returns in a moment at which all of them are there."""
@@ -225,31 +272,31 @@ class StagingMap(MapContents, Resource, kind="map"):
                     waited, left = True, timeout and max(0.0, started + timeout - time.monotonic())
                     await self._wait_for_key(key, KeyWant(False), left, timeout)
             if not waited:
-                return await self._loaded(found, claimed=False)
+                return await self.loaded(found, claimed=False)
 
     async def claim_key(self, key: int, timeout: float | None) -> Part:
+        if self.consumer_groups:
+            raise group_needed(self)
         found = self.store.find_ready(key)
         found = self.store.claim(found) if found else await self._wait_for_key(key, KeyWant(True), timeout)
-        return found if self.store.shelf is None else (await self._loaded([found]))[0]
+        return found if self.store.shelf is None else (await self.loaded([found]))[0]
 
     async def claim(self, least: int, most: int, timeout: float | None, linger: float | None = None) -> list[Part]:
         """The first `most` items in the map's order, once there are `least`, and it has lingered for more."""
+        if self.consumer_groups:
+            raise group_needed(self)
         if not self._consumers and self.store.size >= (most if linger else least):
             return await self._claim_now(most)
         if least > 1:
             check_count(self, least)
         want = Batch(least, most, 0 if timeout == 0 else linger or 0)
         waiter = self._consumers.park(want)
-        if self.store.size or self.closed or self._producers:
+        if self.store.size or self.closed or self._producers or self.commits:
             self._settle()
-        if want.linger and timeout:  # set before the timeout's own timer, and so due before it
-            want.timers.append(asyncio.get_running_loop().call_later(timeout, self._stop_lingering, want))
-        try:
-            parts = await waiter.outcome(timeout, lambda: self._timed_out(timeout, _lack(least)), self.give_back)
-        finally:
-            for timer in want.timers:
-                timer.cancel()
-        return parts if self.store.shelf is None else await self._loaded(parts)
+        parts = await want.outcome(
+            waiter, timeout, lambda: self._timed_out(timeout, _lack(least)), self._settle, self.give_back
+        )
+        return parts if self.store.shelf is None else await self.loaded(parts)
 
     def commit(self, parts: Sequence[Part], count: int | None = None) -> None:
         """With a `count`, it gives back the items after the first so many."""
@@ -258,6 +305,12 @@ class StagingMap(MapContents, Resource, kind="map"):
             self.give_back(rest)
         if self.journal is not None:
             self.journal.before_commit(parts)
+        self.remove(parts)
+        if self.room.count:
+            self._settle()
+
+    def remove(self, parts: Sequence[Part]) -> None:
+        """Claimed items, which count as popped. The caller settles the map."""
         store = self.store
         for part in parts:
             if (claimed := store.still_claimed(part)) is not None:
@@ -265,8 +318,6 @@ class StagingMap(MapContents, Resource, kind="map"):
                 if self.closed:
                     self._announce_keys([claimed])
                 store.remove(claimed)
-        if self._room.count:
-            self._settle()
 
     def commit_fields(self, item: Item, positions: Sequence[int]) -> None:
         """Removes some fields of a claimed item that is not packed, and gives the rest back."""
@@ -285,17 +336,20 @@ class StagingMap(MapContents, Resource, kind="map"):
             self.give_back([item])
 
     def give_back(self, parts: Iterable[Part]) -> None:
+        self.unclaim(parts)
+        self._settle()
+
+    def unclaim(self, parts: Iterable[Part]) -> None:
         for part in parts:
             if (claimed := self.store.still_claimed(part)) is not None:
-                self._announce([claimed])
+                self.announce([claimed])
                 self.store.give_back(claimed)
-        self._settle()
 
     def close(self) -> None:
         if self.journal is not None:
             self.journal.before_change()
         self.closed = True
-        for waiter in self._producers.waiters() + self._part_producers.waiters():
+        for waiter in [wait.waiter for wait in self.waits() if wait.producing]:
             waiter.fail(closed_to_puts(self))
         self.settle()
 
@@ -317,23 +371,33 @@ class StagingMap(MapContents, Resource, kind="map"):
             waiter.fail(Aborted(f"{self.label} was deleted while this call waited", "MAP_DELETED"))
         self._key_consumers.clear()
 
+    def _remove_all(self) -> Removed:
+        removed = super()._remove_all()
+        if self._pipeline is not None:
+            self._pipeline.clear()
+        return removed
+
     def settle(self) -> None:
         self._keys_to_serve.extend(self._key_consumers)
         self._settle()
 
     def _settle(self) -> None:
         """Serves every waiter that can be served. Each one served may make way for another."""
-        if self.journal is not None and self._room.count:
+        if self.journal is not None and self.room.count:
             self.journal.before_serving()
+        pipeline = self._pipeline
         while True:
             if self._keys_to_serve:
                 self._serve_key(self._keys_to_serve.popleft())
             elif not (
                 (self._consumers and self._serve_consumer())
+                or (pipeline and pipeline.serve())
+                or (self.commits and self._serve_commit())
                 or (self._part_producers and self._serve_producer(self._part_producers.first))
-                or (self._producers and self._serve_producer(self._producers.first))
+                or (self._producers and not self.reserved and self._serve_producer(self._producers.first))
                 or (self._producers and self._serve_replacer())
                 or (self._consumers and self._fail_starved_consumer())
+                or (pipeline and pipeline.fail_starved())
             ):
                 return
 
@@ -356,10 +420,8 @@ class StagingMap(MapContents, Resource, kind="map"):
         waiter = self._consumers.first
         want, size = waiter.want, self.store.size
         if size >= (1 if self.closed else want.least):
-            if want.linger and size < want.most and self._may_grow():
-                if not want.lingering:
-                    want.lingering = True
-                    want.timers.append(waiter.get_loop().call_later(want.linger, self._stop_lingering, want))
+            if want.linger and size < want.most and self.may_grow():
+                want.start_lingering(self._settle)
                 return False
             waiter.serve(self.store.claim_first(want.most))
         elif self.closed and not self.store.taken:  # a claimed item may yet come back
@@ -368,13 +430,17 @@ class StagingMap(MapContents, Resource, kind="map"):
             return False
         return True
 
-    def _may_grow(self) -> bool:
-        full = self.capacity and self.store.size + self.store.taken >= self.capacity
+    def may_grow(self) -> bool:
+        full = self.commits or (self.capacity and self.store.size + self.store.taken >= self.capacity)
         return not (self.closed or full or (self._producers and not has_room(self, self._producers.first.want)))
 
-    def _stop_lingering(self, want: Batch) -> None:
-        want.linger = 0
-        self._settle()
+    def _serve_commit(self) -> bool:
+        """Any that fits: an earlier one may be waiting for what a later one will free."""
+        for waiter in self.commits:
+            if waiter.want.fits(self):
+                waiter.serve(None)
+                return True
+        return False
 
     def _serve_producer(self, waiter: Waiter[Put, None]) -> bool:
         try:
@@ -387,7 +453,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         except Error as error:
             waiter.fail(error)
         else:
-            self._admit(waiter.want)
+            self.admit(waiter.want)
             waiter.serve(None)
         return True
 
@@ -409,7 +475,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         except InvalidArgument as error:
             waiter.fail(error)
             return True
-        if not self._producers or self.store.taken or self.incomplete:
+        if not self.is_blocked or self.store.taken or self.incomplete:
             return False
         waiter.fail(
             ResourceExhausted(
@@ -422,7 +488,7 @@ class StagingMap(MapContents, Resource, kind="map"):
         return True
 
     async def _wait_for_key(self, key: int, want: KeyWant, timeout: float | None, stated: float | None = None) -> Part:
-        queue = self._key_consumers.get(key) or WaitQueue(self._room, lambda: self._forget_if_unwanted(key))
+        queue = self._key_consumers.get(key) or WaitQueue(self.room, lambda: self._forget_if_unwanted(key))
         waiter = queue.park(want)
         self._key_consumers[key] = queue
         if self.closed:
@@ -435,9 +501,9 @@ class StagingMap(MapContents, Resource, kind="map"):
 
     async def _claim_now(self, most: int) -> list[Part]:
         parts = self.store.claim_first(most)
-        return parts if self.store.shelf is None else await self._loaded(parts)
+        return parts if self.store.shelf is None else await self.loaded(parts)
 
-    async def _loaded(self, parts: list[Part], *, claimed: bool = True) -> list[Part]:
+    async def loaded(self, parts: list[Part], *, claimed: bool = True) -> list[Part]:
         """Brings back those that have spilled."""
         chunks = list(dict.fromkeys(part.block.chunk for part in parts if isinstance(part, Span)))
         if self.store.shelf is not None and any(chunk.arrays is None for chunk in chunks):
@@ -448,7 +514,7 @@ class StagingMap(MapContents, Resource, kind="map"):
                 raise
         return parts
 
-    def _hold(self, entries: Sequence[Item | Block]) -> None:
+    def hold(self, entries: Sequence[Item | Block]) -> None:
         for position, entry in enumerate(entries):
             if type(entry) is Item and (entry.layout is not self._last_layout or entry.row_type is not self._last_type):
                 # It may be the only item that has them.
@@ -457,10 +523,10 @@ class StagingMap(MapContents, Resource, kind="map"):
             try:
                 entry.hold(self.account)
             except ResourceExhausted:
-                self._release(entries[:position])
+                self.release(entries[:position])
                 raise
 
-    def _release(self, entries: Sequence[Item | Block]) -> None:
+    def release(self, entries: Sequence[Item | Block]) -> None:
         for entry in entries:
             entry.release(self.account)
 
@@ -471,17 +537,15 @@ class StagingMap(MapContents, Resource, kind="map"):
                 self._settle()
                 await waiter.outcome(timeout, lambda: self._timed_out(timeout, "had no room"))
         except BaseException:
-            self._release(put.entries)
+            self.release(put.entries)
             raise
 
-    def _admit(self, put: Put) -> None:
+    def admit(self, put: Put) -> None:
+        """Whatever its limits. The items are held already, and the caller settles the map."""
         if self.journal is not None:
             self.journal.before_change()
         self.last_version = CLOCK.next()
-        if type(put.keys) is np.ndarray:
-            self.note_key(int(put.keys.max(initial=-1, where=put.keys < CHOSEN_KEYS_END)))
-        elif put.keys:
-            self.note_key(max(filter(CHOSEN_KEYS_END.__gt__, put.keys), default=-1))
+        self.note_keys(put.keys)
         for entry in put.entries:
             if type(entry) is Block:
                 self._add_block(entry)
@@ -493,9 +557,9 @@ class StagingMap(MapContents, Resource, kind="map"):
                 if entry.key is None:
                     entry.key = self._choose_key()
                 self._add(entry, self.drop_key(entry.key) if put.replace else None)
-        self._announce(put.entries)
+        self.announce(put.entries)
 
-    def _announce(self, entries: Sequence[Part | Block]) -> None:
+    def announce(self, entries: Sequence[Part | Block]) -> None:
         """These items may have become ready."""
         if self._key_consumers:
             self._announce_keys(entries)

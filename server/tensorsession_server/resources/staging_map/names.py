@@ -69,6 +69,8 @@ def open_partition(containers: Containers, container: str, name: str, create: Se
             "now; state partitioned=True before the first put, or clear the map first",
             "MAP_SETTINGS_DIFFER",
         )
+    if any(whole.consumer_groups or whole.max_attempts or whole.expire_after for whole in wholes):
+        raise not_partitioned(label_of(container, name), "consumer_groups, max_attempts and expire_after")
     if wholes:
         wholes[0].state_settings(*create)
     partition = create_map(containers, Partition, container, name)
@@ -81,6 +83,14 @@ def open_partition(containers: Containers, container: str, name: str, create: Se
             wholes[0].capacity, wholes[0].memory_limit, wholes[0].ordered, wholes[0].durable, wholes[0].spill
         )
     return partition
+
+
+def not_partitioned(label: str, what: str) -> FailedPrecondition:
+    return FailedPrecondition(
+        f"{what} need a map that is on one shard, so {label} cannot have them and be partitioned; use a map for each "
+        "shard's worth of work",
+        "NOT_ON_ONE_SHARD",
+    )
 
 
 def open_map(containers: Containers, container: str, name: str, ordered: bool | None) -> StagingMap:
@@ -140,6 +150,13 @@ def describe_map(staging: StagingMap, container: str, name: str, most_fields: in
         spill=bool(staging.spill),
         spilled_bytes=staging.store.shelf.spilled_bytes if staging.store.shelf else 0,
         fields=merged_fields(_sampled_fields(staging.store, most_fields))[:most_fields],
+        consumer_groups=staging.pipeline.describe() if staging.consumer_groups else [],
+        max_attempts=staging.max_attempts,
+        dead_letter=staging.dead_letter,
+        expire_after=staging.expire_after,
+        total_expired=staging.total_expired,
+        total_dropped=staging.total_dropped,
+        total_dead_lettered=staging.total_dead_lettered,
     )
 
 

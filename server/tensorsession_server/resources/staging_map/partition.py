@@ -65,8 +65,8 @@ class Partition(StagingMap, kind="partition", noun="map"):
             raise DeadlineExceeded(f"this partition of {self.label} has fewer than {least} items")
         return await self._claim_now(most)
 
-    def _announce(self, entries: Sequence[Part | Block]) -> None:
-        super()._announce(entries)
+    def announce(self, entries: Sequence[Part | Block]) -> None:
+        super().announce(entries)
         if self._watchers:
             self._wakes_due += sum([entry.count for entry in entries])
 

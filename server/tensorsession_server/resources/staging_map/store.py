@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.tensors import MAX_RANK
-from tensorsession_server.memory.chunks import Chunk, ColumnChunk, Shelf, decode_chunk
+from tensorsession_server.memory.chunks import Chunk, ColumnChunk, Shelf
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.resources.staging_map.blocks import CLAIMED, GONE, READY, Block, KeyIndex, Span
 from tensorsession_server.resources.staging_map.chunking import LEAST_RUN, MOST_CHUNKED_BYTES, chunk_of, is_small
@@ -29,6 +29,8 @@ _COMPACTION_SECONDS = 0.25
 _BYTES_PER_TURN = 16 * 1024**2
 _MOST_READ_AHEAD = 256
 _FEW_KEYS = 64
+# To narrow a range of keys takes about as long for so many rows as to note one key that lies within it.
+_NARROWED_ROWS = 256
 _ITEMS_PER_TURN, _BLOCK_COST = 6000, 20
 
 
@@ -44,6 +46,8 @@ class Store:
         # If it is durable: what is told of each change, and what says whether the disk has room for a copy.
         self.on_change: Callable[[Item | Block], None] | None = like.on_change if like else None
         self.may_copy: Callable[[int], bool] = like.may_copy if like else lambda _: True
+        # If it has views: what is told once items have come or gone, or been claimed or given back.
+        self.on_rows: Callable[[Part], None] | None = like.on_rows if like else None
         self.singles: dict[int, Item] = {}
         self.blocks: dict[Block, None] = {}
         self._account = account
@@ -62,6 +66,18 @@ class Store:
     def find_ready(self, key: int) -> Part | None:
         found = self.find(key)
         return None if found is None or found.claimed else found
+
+    def find_run(self, keys: Array) -> Part | None:
+        """The first key's item, and those of the keys after it for as long as they lie right behind it."""
+        found = self.find(int(keys[0]))
+        if isinstance(found, Span) and len(keys) > 1:
+            block, start = found.block, found.first
+            stop = min(block.count, start + len(keys))
+            if stop > start + 1 and block.keys[start + 1] == keys[1]:
+                there = (block.keys[start:stop] == keys[: stop - start]) & (block.marks[start:stop] != GONE)
+                count = len(there) if there.all() else int(there.argmin())
+                return Span(block, slice(start, start + count), count)
+        return found
 
     def any_of(self, keys: Array) -> int | None:
         """One of these sorted keys that it has."""
@@ -104,6 +120,8 @@ class Store:
         heappush(self._ranks, item.rank)
         self.size += 1
         self.nbytes += item.nbytes
+        if self.on_rows is not None:
+            self.on_rows(item)
         if len(self.singles) >= _SEALED_ITEMS:
             self._unsealed += 1
             if self._unsealed >= _SEALED_ITEMS:
@@ -116,6 +134,8 @@ class Store:
         self.nbytes += block.nbytes
         if self.on_change is not None:
             self.on_change(block)
+        if self.on_rows is not None:
+            self.on_rows(block.whole())
         if self.shelf is not None:
             block.chunk.shelve(self.shelf)
         self._queue(block)
@@ -131,6 +151,8 @@ class Store:
         self.taken += part.count
         if len(self._ranks) > 2 * len(self._by_rank) + 64:
             self._ranks = sorted(self._by_rank)
+        if self.on_rows is not None:
+            self.on_rows(part)
         return part
 
     def claim_first(self, most: int) -> list[Part]:
@@ -155,6 +177,9 @@ class Store:
                 most -= span.count
                 if self.shelf is not None:
                     self._read_ahead(self.shelf, span)
+        if self.on_rows is not None:
+            for part in parts:
+                self.on_rows(part)
         return parts
 
     def still_claimed(self, part: Part) -> Part | None:
@@ -174,6 +199,8 @@ class Store:
             part.block.marks[part.rows] = READY
             self._queue(part.block)
             self._note_gaps(part.block)
+        if self.on_rows is not None:
+            self.on_rows(part)
 
     def remove(self, part: Part) -> None:
         """One that is claimed."""
@@ -184,7 +211,7 @@ class Store:
             del self.singles[part.key]
             self.nbytes -= part.nbytes
             part.release(self._account)
-            return
+            return  # no view has a claimed item
         assert isinstance(part, Span)
         block, nbytes = part.block, part.nbytes
         block.marks[part.rows] = GONE
@@ -198,6 +225,29 @@ class Store:
             del self.blocks[block]
             self._sparse.pop(block, None)
             block.release(self._account)
+            if self.on_rows is not None:
+                self.on_rows(part)
+
+    def drop(self, part: Part) -> None:
+        """Whether it is claimed or not."""
+        if isinstance(part, Item):
+            self.remove(part if part.claimed else self.claim(part))
+            return
+        for ready in part.only(part.block.marks[part.rows] == READY):
+            self.claim(ready)
+        self.remove(part)
+
+    def rewrite(self, old: Block, rows: Array, chunk: Chunk) -> None:
+        """Rows that are ready become a block of this chunk, with all that is known of them. Their ranks rise."""
+        block = Block(chunk, old.keys[rows])
+        versions = old.versions[rows] if any(old.versions.strides) else old.versions[: len(rows)]
+        block.label(block.keys if old.ranks is old.keys else old.ranks[rows], versions)
+        block.annotate(None if old.notes is None else old.notes[rows])
+        block.hold(self._account, force=True)
+        self.remove(self.claim(Span(old, rows, len(rows))))
+        if old.count <= _NARROWED_ROWS * len(rows):
+            self._index.narrow(old)
+        self.add_block(block)
 
     def unpacked(self, part: Part) -> Item:
         """Makes a claimed item one that has each of its tensors by itself."""
@@ -205,7 +255,7 @@ class Store:
             return part
         old = part.item()
         item = Item.of(old.key, old.layout, {position: each.copy() for position, each in old.tensors().items()})
-        item.rank, item.version, item.claimed = old.rank, old.version, True
+        item.rank, item.version, item.notes, item.claimed = old.rank, old.version, old.notes, True
         self.remove(part)
         item.hold(self._account, force=True)
         self.singles[item.key] = item
@@ -281,14 +331,7 @@ class Store:
     def _move(self, old: Block, rows: Array) -> None:
         """Copies rows that are ready into a chunk of their own, in their order."""
         rows = rows[np.argsort(old.ranks[rows])]
-        if old.chunk.arrays is None:  # a map that has spilled is given an order
-            old.chunk.fill(decode_chunk(*old.chunk.place.read()))
-        block = Block(old.chunk.gather(rows), old.keys[rows])
-        block.label(block.keys if old.ranks is old.keys else old.ranks[rows], old.versions[rows])
-        self.remove(self.claim(Span(old, rows, len(rows))))
-        self._index.narrow(old)
-        block.hold(self._account, force=True)
-        self.add_block(block)
+        self.rewrite(old, rows, old.chunk.in_memory().gather(rows))
 
     def _seal(self) -> None:
         self._unsealed = 0
@@ -317,6 +360,8 @@ class Store:
             item.release(self._account)
             if self.on_change is not None:
                 self.on_change(item)
+            if self.on_rows is not None:
+                self.on_rows(item)
         self.size -= len(items)
         self.nbytes -= chunk.nbytes
         self._add_chunk(items, chunk)
@@ -325,6 +370,8 @@ class Store:
         block = Block(chunk, _column(items, "key"))
         ranks = _column(items, "rank")
         block.label(block.keys if (ranks == block.keys).all() else ranks, _column(items, "version"))
+        if width := max([len(item.notes) for item in items]):
+            block.annotate(np.array([item.notes or (0,) * width for item in items], np.uint16))
         block.hold(self._account, force=True)
         self.add_block(block)
 
