@@ -150,13 +150,14 @@ class Pipeline:
         for line in self._lines.values():
             if line.is_blocked and self._is_stuck(line):
                 waiter = line.waiters.first
-                waiter.fail(
-                    ResourceExhausted(
-                        f"{staging.label} is full, and can never serve this take: {self._cause(line, waiter.want)}; "
-                        "use a map with higher limits, or drop what is stale with expire_after or drop_below",
-                        "INCOMPLETE_GROUPS" if line.view.matching > line.view.size else "MAP_LIMIT",
-                    )
+                message = (
+                    f"{staging.label} is full, and can never serve this take: {self._cause(line, waiter.want)}; use a "
+                    "map with higher limits, or drop what is stale with expire_after or drop_below"
                 )
+                if line.view.matching > line.view.size:
+                    waiter.fail(ResourceExhausted(message, "INCOMPLETE_GROUPS"))
+                else:
+                    waiter.fail(ResourceExhausted(message, "MAP_LIMIT"))
                 return True
         return False
 
