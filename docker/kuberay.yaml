@@ -9,7 +9,7 @@ kind: PersistentVolumeClaim
 metadata:
   name: tensorsession-cluster
 spec:
-  # Shared, so that a shard can come back on another pod. Its file system needs working locks and fsync.
+  # Shared, so that a shard can come back on another pod. Its file system needs a working fsync.
   accessModes: [ReadWriteMany]
   resources:
     requests:
@@ -61,6 +61,10 @@ spec:
               image: *image
               resources:
                 limits: { cpu: "2", memory: 8Gi }
+              lifecycle:
+                preStop: # or the container would end, with Ray, before the pod's shards had saved their state
+                  exec:
+                    command: [tensorsession, cluster, drain, --address, auto]
               volumeMounts:
                 - { name: state, mountPath: /state }
                 - { name: token, mountPath: /etc/tensorsession, readOnly: true }

@@ -9,7 +9,7 @@ import socket
 import sys
 import weakref
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from tensorsession._embedded import EmbeddedServer
 from tensorsession._graph.lowering import SentNodes
@@ -43,7 +43,7 @@ class Options:
     close_on_exit: bool
     transport: Transport
     timeout: float
-    reconnect_timeout: float
+    reconnect_timeout: float | None  # None for "auto"
     credentials: Credentials
     name: str
 
@@ -56,7 +56,7 @@ class Options:
         close_on_exit: bool = True,
         transport: Transport = "auto",
         timeout: float | None = 3,
-        reconnect_timeout: float | None = 15,
+        reconnect_timeout: float | Literal["auto"] | None = "auto",
         token: str | None = None,
         tls: bool | Tls | None = None,
         name: str | None = None,
@@ -70,10 +70,12 @@ class Options:
         if target is None and (token or tls):
             raise InvalidArgument("a private server has no token or TLS; give the address of the server that has")
         credentials = Credentials() if target is None else Credentials.resolve(token, tls)
-        patience = duration(timeout), duration(reconnect_timeout, "reconnect_timeout")
-        timeouts = [math.inf if seconds is None else seconds for seconds in patience]
+        timeouts = (
+            _patience(timeout, "timeout"),
+            None if reconnect_timeout == "auto" else _patience(reconnect_timeout, "reconnect_timeout"),
+        )
         session_id = None if session_id is None else text(session_id, "session_id")
-        return cls(target, session_id, duration(lease, "lease"), close_on_exit, transport, *timeouts, credentials, name)  # type: ignore[call-arg, arg-type]
+        return cls(target, session_id, duration(lease, "lease"), close_on_exit, transport, *timeouts, credentials, name)
 
 
 def _this_process(name: str) -> m.ClientInfo:
@@ -87,6 +89,10 @@ def _this_process(name: str) -> m.ClientInfo:
         each.encode(errors="replace").decode()[: m.LONGEST_CLIENT_TEXT] for each in (socket.gethostname(), program)
     )
     return m.ClientInfo(name, host, os.getpid(), program)
+
+
+def _patience(given: float | None, name: str) -> float:
+    return math.inf if (seconds := duration(given, name)) is None else seconds
 
 
 class Client:
@@ -127,7 +133,9 @@ class Client:
         if dialer.directory is not None and options.transport != "unary" and self.router is None:
             self.lease.shards = Shards(dialer, options.reconnect_timeout)
             self.router = MapRouter(self.lease.shards)
-            home = shard_of_session(self.session_id, dialer.directory.count)
+            home = shard_of_session(self.session_id, len(dialer.directory.addresses))
+            if not self.session_id:  # a shard that is leaving waits for its sessions to end
+                home = dialer.shard % dialer.directory.placement.count
             if home is not None and home != dialer.shard:
                 self.endpoint.close()
                 self.endpoint = Endpoint(dialer.to_shard(dialer.directory, home), options.reconnect_timeout)

@@ -297,6 +297,10 @@ def map_stats(message: Any) -> MapStats:
 
 
 def replay_stats(message: Any) -> ReplayStats:
-    settings = {name: getattr(message.buffer, name) for name in message.buffer.__struct_fields__ if name != "route"}
+    settings = {
+        name: getattr(message.buffer, name)
+        for name in message.buffer.__struct_fields__
+        if name not in ("route", "resizes")
+    }
     settings |= {name: bool(settings[name]) for name in ("durable", "spill", "partitioned")}
     return from_fields(ReplayStats, message, **settings, fields=specs_of(message.fields))  # type: ignore[no-any-return]

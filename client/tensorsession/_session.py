@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -317,7 +317,7 @@ def connect(
     close_on_exit: bool = True,
     transport: Transport = "auto",
     timeout: float | None = 3,
-    reconnect_timeout: float | None = 15,
+    reconnect_timeout: float | Literal["auto"] | None = "auto",
     token: str | None = None,
     tls: bool | Tls | None = None,
     name: str | None = None,
@@ -330,7 +330,8 @@ def connect(
     transport: "auto" is the first of "local" (shared memory), "tcp" (the direct port) and "stream" (gRPC) that
     works. "unary" is plain gRPC calls.
     timeout: how long to look for the server now.
-    reconnect_timeout: how long a call keeps trying when the connection is lost. No call is applied twice.
+    reconnect_timeout: how long a call keeps trying when the connection is lost. No call is applied twice. "auto" is
+    15 s for a server, and 120 s for a cluster, which is enough to replace a node.
     token: one from the server's token file; "" for none. By default, TENSORSESSION_TOKEN or TENSORSESSION_TOKEN_FILE.
     tls: True, False, or a `ts.Tls`. By default, as TENSORSESSION_TLS and the variables that start so say.
     name: what `tensorsession ls` and the status page call the new session, beside its program, host and process id.

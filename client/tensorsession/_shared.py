@@ -32,7 +32,7 @@ class Shared(Attached):
         return client.target, {
             "session_id": client.session_id,
             "transport": options.transport,
-            "reconnect_timeout": duration(options.reconnect_timeout),
+            "reconnect_timeout": "auto" if options.reconnect_timeout is None else duration(options.reconnect_timeout),
             "token": options.credentials.token if with_token else None,
             "tls": tls and dataclasses.asdict(tls),
         }

@@ -35,6 +35,7 @@ from tensorsession_server.sessions.host import Host
 if TYPE_CHECKING:
     import ssl
 
+    from tensorsession_server.cluster.fence import Fence
     from tensorsession_server.cluster.member import Member
     from tensorsession_server.storage.directory import StateDirectory
     from tensorsession_server.storage.spill import SpillFiles
@@ -97,8 +98,9 @@ async def _serve(settings: Settings, member: Member | None) -> None:
     if member is not None:
         host.join_cluster, authenticator.cluster_secret = member.join, member.membership.secret
     spill_files = _start_spiller(settings, host)
-    state = await _open_state_directory(settings, host)
-    dispatcher = Dispatcher(_serving(state, member))
+    fence = None if member is None else member.fence
+    state = await _open_state_directory(settings, host, fence)
+    dispatcher = Dispatcher(await _serving(host, state, member))
     server = Server(host, dispatcher, authenticator)
     http_tls = tls.load(for_probes=True)[1] if tls else None
     status_page = _open_metrics_port(settings.metrics_listen, host, dispatcher, authenticator, http_tls)
@@ -110,7 +112,7 @@ async def _serve(settings: Settings, member: Member | None) -> None:
         server.listen_locally()
     direct = None if settings.no_direct else _open_direct_port(settings, server, direct_tls)
     await server.start()
-    _announce(settings, address, direct, status_page)
+    _announce(settings, address, direct, status_page, member)
     trimming = asyncio.create_task(tuning.return_freed_memory(host.account))
     await stopping.wait()
     trimming.cancel()
@@ -119,6 +121,8 @@ async def _serve(settings: Settings, member: Member | None) -> None:
         member.stop_waiting()
     await server.stop(settings.drain_timeout)
     saved = state is None or await state.close()
+    if fence is not None and saved:
+        fence.release()
     if spill_files is not None:
         spill_files.close()
     log.info("stopped")
@@ -126,9 +130,11 @@ async def _serve(settings: Settings, member: Member | None) -> None:
     os._exit(0 if saved else 1)  # a kernel on a thread cannot be interrupted, and nobody waits for its result
 
 
-def _serving(state: StateDirectory | None, member: Member | None) -> Serve:
+async def _serving(host: Host, state: StateDirectory | None, member: Member | None) -> Serve:
     """A shard passes on what is not its own, and a state directory keeps what is served here."""
-    serve: Serve = handle if state is None else StoredCalls(state).serve
+    serve = handle if member is None else await member.start(host, state)
+    if state is not None:
+        serve = StoredCalls(state, serve).serve
     if member is not None:
         from tensorsession_server.cluster.forwarding import Forwarder
 
@@ -167,7 +173,7 @@ def _start_spiller(settings: Settings, host: Host) -> SpillFiles | None:
     return files
 
 
-async def _open_state_directory(settings: Settings, host: Host) -> StateDirectory | None:
+async def _open_state_directory(settings: Settings, host: Host, fence: Fence | None) -> StateDirectory | None:
     if not settings.state_dir:
         return None
     from tensorsession_server.cluster.layout import refuse_for_single_server
@@ -175,7 +181,7 @@ async def _open_state_directory(settings: Settings, host: Host) -> StateDirector
 
     if host.join_cluster is None:
         refuse_for_single_server(settings.state_dir)
-    state = StateDirectory(settings.state_dir, host)
+    state = StateDirectory(settings.state_dir, host, None if fence is None else fence.acquire)
     await state.start(settings.snapshot_interval)
     return state
 
@@ -195,13 +201,15 @@ def _open_metrics_port(
     return HttpServer(host, dispatcher, authenticator).start(_bind(address, "--metrics-listen"), address, tls)
 
 
-def _announce(settings: Settings, address: Address, direct: Address | None, status_page: str | None) -> None:
+def _announce(
+    settings: Settings, address: Address, direct: Address | None, status_page: str | None, member: Member | None
+) -> None:
     where = {"listening": str(address)} | ({"direct": str(direct)} if direct else {})
     where |= {"status_page": status_page} if status_page else {}
     log.info("serving", extra={**where, "version": __version__})
     settings.access.warn_of_clear_tokens(direct if direct and address.is_loopback else address)
     if settings.announce_as_json:
-        click.echo(json.dumps(where))
+        click.echo(json.dumps(where | ({"pid": os.getpid()} if member else {})))
     elif settings.log_format == "text":  # a collector that merges both outputs is to see only JSON
         click.echo(f"Listening on {address}" + (f", with a status page at {status_page}" if status_page else ""))
 

@@ -11,10 +11,9 @@ import pytest
 
 import tensorsession as ts
 from support.access import TOKENS, write_token_file
-from support.tools import ROOT
+from support.tools import released_client
 
 TRANSPORTS = ["local", "tcp", "stream"]
-RELEASE = "d5257bc"
 
 
 @pytest.fixture
@@ -133,10 +132,7 @@ sys.platform = "win32"
 
 
 def test_the_released_client_works_with_this_server(server, program, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "client"], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs the git history, with commit {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    released_client(tmp_path)
     source = """
         assert ts.__file__.startswith(sys.argv[2])
         for transport in ("auto", "unary"):

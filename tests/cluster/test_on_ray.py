@@ -1,5 +1,6 @@
 """Runs tests/on_ray in a network of its own. `python benchmarks/isolation.py -m pytest tests/on_ray` does the same."""
 
+import shutil
 import subprocess
 import sys
 
@@ -12,8 +13,13 @@ ISOLATED = [sys.executable, ROOT / "benchmarks/isolation.py"]
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("path", sorted((ROOT / "tests/on_ray").glob("test_*.py")), ids=lambda path: path.stem)
-def test_on_ray(path):
+@pytest.mark.parametrize(
+    "name", ["local_ray", *(pytest.param(name, marks=pytest.mark.long) for name in ("several_nodes", "own_networks"))]
+)
+def test_on_ray(name):
+    path = ROOT / f"tests/on_ray/test_{name}.py"
+    if name == "own_networks" and not (shutil.which("ip") and shutil.which("nsenter")):
+        pytest.skip("needs ip, from iproute2, and nsenter")
     may_mount = "import subprocess; subprocess.run(['unshare', '--mount', 'true'], check=True)"
     trial = subprocess.run([*ISOLATED, "-c", may_mount], capture_output=True, text=True)
     if trial.returncode:

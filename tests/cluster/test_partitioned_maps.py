@@ -253,3 +253,15 @@ def test_a_consumer_lingers_for_every_shard(session, spread, wait_until):
     spread.put_batch(np.arange(1, 8), range(1, 8))
     assert len(popping.result(30)) == 6
     assert len(spread.pop_batch(6, linger=0.01)) == 2
+
+
+def test_a_consumer_that_has_stopped_waiting_holds_up_no_other(session, other, wait_until):
+    """Its watches on the other shards are still there, ahead of the other's."""
+    consumers = [(each, each.staging_map(shared_name="spread", partitioned=True)) for each in (session, other)]
+    for turn, key in enumerate(keys_on(shard, 1)[0] for shard in (0, 1, 2, 1, 1, 0, 0, 2)):
+        client, spread = consumers[turn % 2]
+        waiting = client.submit(spread.pop)
+        wait_until(lambda: session.stats().waiters)
+        consumers[0][1].put(key, turn)
+        assert waiting.result(30) == (key, turn)
+    wait_until(lambda: not session.stats().waiters)

@@ -5,39 +5,49 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 
-from tensorsession._protocol.placement import (
-    first_key_of_shard,
-    first_keys_of_shard,
-    shard_of_key,
-    shard_of_map,
-    shards_of_keys,
-)
+from tensorsession._protocol.placement import Placement
+
+KEYS = 0, 1, 100, 12345, -1, 2**63 - 1, -(2**63)
+NAMES = ("", "rollouts"), ("localhost", "rollouts"), ("a", "é")
+sizes = st.lists(st.integers(1, 100), min_size=1, max_size=4)
 
 
 def test_stored_data_stays_where_it_was_put():
-    assert [shard_of_map(*name, 100) for name in (("", "rollouts"), ("localhost", "rollouts"), ("a", "é"))] == [
-        13,
-        13,
-        49,
-    ]
-    assert [shard_of_key(key, 100) for key in (0, 1, 100, 12345, -1, 2**63 - 1, -(2**63))] == [0, 1, 89, 13, 66, 87, 21]
+    assert [Placement(100).shard_of_map(*name) for name in NAMES] == [13, 13, 49]
+    assert [Placement(100).shard_of_key(key) for key in KEYS] == [0, 1, 89, 13, 66, 87, 21]
+    resized = Placement(3, 100, 40)
+    assert [resized.shard_of_map(*name) for name in (*NAMES, ("{a}", "b"))] == [25, 25, 19, 8]
+    assert [resized.shard_of_key(key) for key in KEYS] == [0, 1, 12, 24, 22, 16, 34]
 
 
+@pytest.mark.parametrize(
+    "placement", [Placement(4), Placement(1, 4), Placement(2, 7, 4)], ids=lambda each: str(each.sizes)
+)
 @pytest.mark.parametrize("stride", [1, 2, 4, 1000, 2**32])
-def test_keys_in_strides_spread_evenly(stride):
-    counts = Counter(shard_of_key(key * stride, 4) for key in range(-10_000, 10_000))
-    assert len(counts) == 4 and max(counts.values()) < 5250
+def test_keys_in_strides_spread_evenly(placement, stride):
+    counts = Counter(placement.shards_of_keys(np.arange(-10_000, 10_000) * stride).tolist())
+    assert len(counts) == 4 and max(counts.values()) < 5300
 
 
-@hypothesis.given(st.integers(0, 2**62), st.integers(1, 100), st.data())
-def test_a_shard_finds_its_next_key(least, count, data):
-    shard = data.draw(st.integers(0, count - 1))
-    key = first_key_of_shard(least, shard, count)
-    assert [each for each in range(least, key + 1) if shard_of_key(each, count) == shard] == [key]
+@hypothesis.given(sizes, st.integers(1, 100))
+def test_a_resize_moves_only_the_slots_that_must_move(sizes, count):
+    before, after = Placement(*sizes).slots, Placement(*sizes, count).slots
+    held, moved = np.bincount(after), before != after
+    assert len(held) == count and held.max() - held.min() <= 1
+    assert not set(before[moved].tolist()) & set(after[moved].tolist())
+    assert abs(moved.mean() - abs(count - sizes[-1]) / max(count, sizes[-1])) < 0.01
 
 
-@hypothesis.given(st.lists(st.integers(-(2**63), 2**63 - 1)), st.integers(0, 2**61), st.integers(1, 100))
-def test_keys_in_columns_go_where_single_keys_do(keys, least, count):
-    assert shards_of_keys(np.array(keys, np.int64), count).tolist() == [shard_of_key(key, count) for key in keys]
-    own = [key for key in range(least, least + 5 * count) if shard_of_key(key, count) == count - 1]
-    assert first_keys_of_shard(least, count - 1, count, 3).tolist() == own[:3]
+@hypothesis.given(st.lists(st.integers(-(2**63), 2**63 - 1)), sizes)
+def test_keys_in_columns_go_where_single_keys_do(keys, sizes):
+    placement = Placement(*sizes)
+    assert placement.shards_of_keys(np.array(keys, np.int64)).tolist() == [*map(placement.shard_of_key, keys)]
+
+
+@hypothesis.given(st.integers(0, 2**62), sizes, st.data())
+def test_a_shard_finds_its_next_keys(least, sizes, data):
+    placement = Placement(*sizes)
+    shard = data.draw(st.integers(0, placement.count - 1))
+    keys = placement.first_keys(least, shard, 3)
+    every = np.arange(least, keys[-1] + 1)
+    assert len(keys) == 3 and every[placement.shards_of_keys(every) == shard].tolist() == keys.tolist()

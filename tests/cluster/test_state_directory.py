@@ -27,6 +27,18 @@ def test_a_stored_cluster_opens_whole(start_shards, tmp_path, number):
             assert [staging.pop(key, timeout=0)[1] for key in range(6)] == [0, -1, -2, -3, -4, -5]
 
 
+def test_a_released_cluster_can_be_resized_and_opens_again(start_shards, state):
+    cluster = start_shards(count=2, state_dir=state)
+    cluster.resize(3)
+    cluster.stop()
+    with pytest.raises(ts.errors.FailedPrecondition, match="Start with --shards 3"):
+        start_shards(count=2, state_dir=state)
+    with ts.connect(start_shards(count=3, state_dir=state).target) as session:
+        for name in CLUSTER_MAPS:
+            staging = session.staging_map(shared_name=name)
+            assert [staging.pop(key, timeout=0)[1] for key in range(6)] == [0, -1, -2, -3, -4, -5]
+
+
 def foreign(state):
     layout.write_labels(state, [layout.Label("another", 1, 2)])
 

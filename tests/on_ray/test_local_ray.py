@@ -51,6 +51,7 @@ def test_a_cluster_comes_up_mends_itself_goes_down_and_keeps_its_state(tmp_path)
     assert "Start with --shards 2" in cluster("up", "--shards", 3, *flags, code=1)
     assert "state of a cluster" in run_cli("serve", "--state-dir", state / "shard-1", "--listen", "0").stderr
     shards = cluster("up", "--shards", 2, *flags)["shards"]
+    assert cluster("resize", "--shards", 3) == {"shards": 3, "before": 2, "leaving": []}
     with ts.connect(shards[1]["address"], **access) as session:
         spread = session.staging_map(shared_name="spread")
         chosen = spread.put(None, 5)

@@ -8,7 +8,7 @@ from support.access import write_token_file
 from support.faults import MAP, PUTS, run_with_faults
 from support.proxy import Proxy
 from support.ray_nodes import ENVIRONMENT, HEAD, Nodes, cluster, listener
-from tensorsession._protocol.placement import shard_of_map
+from tensorsession._protocol.placement import Placement
 
 SHARDS, PORT, PROXY_PORT = 3, 8470, 9470
 ON_RAY = "--address", HEAD
@@ -29,7 +29,7 @@ class Cluster:
     """Faults strike the map's owner first, and then each shard in turn if the map is partitioned."""
 
     def __init__(self, nodes, proxies, partitioned):
-        owner = shard_of_map("", MAP["shared_name"], SHARDS)
+        owner = Placement(SHARDS).shard_of_map("", MAP["shared_name"])
         self.target, self.proxies = proxies[0].upstream, proxies
         self._nodes = nodes
         self._victims = (PORT + (owner + turn * partitioned) % SHARDS for turn in itertools.count())

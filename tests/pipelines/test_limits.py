@@ -8,7 +8,7 @@ import pytest
 import tensorsession as ts
 from support.raw import Raw, ints, item, status_of
 from tensorsession import errors
-from tensorsession._protocol.placement import shard_of_map
+from tensorsession._protocol.placement import Placement
 
 
 def test_commits_that_wait_only_for_each_other_are_told_so(session, threads):
@@ -52,7 +52,8 @@ def test_a_take_moves_only_the_bytes_of_its_fields_and_outputs_need_no_python(se
 
 
 def test_a_commit_that_would_span_shards_is_refused_untouched(shards):
-    apart = next(name for name in map(str, range(99)) if shard_of_map("", name, 3) != shard_of_map("", "in", 3))
+    shard_of = Placement(3).shard_of_map
+    apart = next(name for name in map(str, range(99)) if shard_of("", name) != shard_of("", "in"))
     with ts.connect(shards.target) as session, Raw(shards.target) as raw:
         source, target = session.staging_map(shared_name="in"), session.staging_map(shared_name=apart)
         source.put(0, 0)

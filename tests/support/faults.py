@@ -3,7 +3,8 @@
 TENSORSESSION_FAULT_PUTS=2000000 makes a long run, and TENSORSESSION_FAULT_SEED picks other faults.
 
 A site is a server or a cluster. It has a `target`, and the `proxies` through which the workers reach it; `kill()` and
-`revive()` crash a server, `restart()` stops one in good order, and `crash_all()` returns once all serve again.
+`revive()` crash a server, `restart()` stops one in good order, and `crash_all()` returns once all serve again. A
+cluster may have `kill_node()` and `resize(chance)` too.
 """
 
 import json
@@ -84,6 +85,8 @@ def inflict(fault, chance, site, crew):
         for proxy in site.proxies:
             proxy.cut()
         site.revive()
+    elif fault == "resize":
+        site.resize(chance)
     elif fault == "restart server":
         site.restart()
     elif fault.startswith("kill"):

@@ -1,5 +1,6 @@
 """Real servers, in processes of their own."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -16,8 +17,9 @@ class RunningServer:
         self.process = subprocess.Popen(command, stderr=self._log, text=True, env=env, **pipes)
         if membership:
             self.tell(membership)
-        with self.process.stdout as output:
-            line = output.readline()
+        line = self.process.stdout.readline()
+        if not (membership and line):  # a shard goes on to answer the steps of a resize
+            self.process.stdout.close()
         assert line, f"the server did not start: {self.log()}"
         self.announcement = json.loads(line)
         self.target = self.announcement["listening"]
@@ -33,7 +35,8 @@ class RunningServer:
         self.process.kill()
         self.process.wait()
         if self.process.stdin:
-            self.process.stdin.close()
+            with contextlib.suppress(BrokenPipeError):
+                self.process.stdin.close()
 
     def stop(self):
         """Ends it as an operator would, and fails the test if it met a fault of its own on the way."""

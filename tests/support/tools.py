@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+RELEASE = "d5257bc"
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools"
 PROGRAMS = TOOLS / "programs"
@@ -30,3 +31,12 @@ def run_tool(*command, cwd=ROOT, env=None, check=True):
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert not (check and done.returncode), f"{command} failed:\n{done.stdout}{done.stderr}"
     return done
+
+
+def released_client(folder):
+    """Unpacks it there, and returns what goes on PYTHONPATH."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "client"], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the git history, with commit {RELEASE}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return str(folder / "client")

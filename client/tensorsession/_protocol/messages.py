@@ -136,6 +136,7 @@ class ClusterInfo(Message):
     id: str
     shard: int
     addresses: list[str]
+    sizes: Sequence[int] = ()
 
 
 class ServerInfo(Message):
@@ -409,6 +410,7 @@ class MapRef(Struct, array_like=True, gc=False, frozen=True):
     durable: bool | None = None
     partitioned: bool | None = None
     route: Int32 = 0
+    resizes: UInt32 = 0
     forwarded: bool = False
     spill: bool | None = None
     consumer_groups: tuple[str, ...] = ()
@@ -650,11 +652,13 @@ class Deleted(Message):
 class MapWatch(OnMap):
     size: UInt64 = 0
     phase: Int32 = 0
+    pass_turn: bool = False
 
 
 class PartitionState(Message):
     size: int = 0
     phase: int = 0
+    watched: bool = False
 
 
 class MapOp(OnMap):
@@ -674,6 +678,13 @@ class MapOpResult(Message):
     values: list[Tensor]
     take_id: str = ""
     durable: bool = False
+
+
+class MoveResources(Message):
+    attempt: UInt64
+    sender: UInt32
+    offset: UInt64 = 0
+    piece: Tensor | None = None
 
 
 # Replay buffers
@@ -697,6 +708,7 @@ class ReplayRef(Struct, array_like=True, gc=False, frozen=True):
     spill: bool | None = None
     partitioned: bool | None = None
     route: Int32 = 0
+    resizes: UInt32 = 0
 
 
 class OnReplay(Message):

@@ -156,6 +156,8 @@ METHODS = (
     Method("UpdateModel", m.UpdateModel, m.UpdatedModel, changes_state=True, waits=True),
     Method("ModelStats", m.GetModelStats, m.DescribedModel),
     Method("ModelStep", m.ModelStep, m.ModelCopy, Route.HERE, changes_state=True),
+
+    Method("MoveResources", m.MoveResources, m.Done, Route.HERE, changes_state=True),
 )
 # fmt: on
 METHOD_OF: dict[type, Method] = {method.request: method for method in METHODS}

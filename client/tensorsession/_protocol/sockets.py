@@ -16,8 +16,9 @@ _LOCAL_BUFFER_BYTES = 2 * 1024**2
 _MESSAGE_BYTES_PER_WRITE = 256 * 1024
 _MAX_FILES = 8  # one read brings one at most from a peer that keeps to the framing
 _WOULD_BLOCK = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
-# Finds a dead peer within a minute, as gRPC's pings do, even during a blocked call.
-_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+# Finds a dead peer within a minute, as gRPC's pings do, even during a blocked call. The last, in milliseconds, is
+# for bytes that were sent to a dead machine, which the system would otherwise send again for a quarter of an hour.
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
-from tensorsession._protocol.placement import shard_of_key, shards_of_keys
+from tensorsession._protocol.placement import Placement
 from tensorsession._protocol.stacks import Stack, merged_fields
 
 # The same on each shard, or that of the first.
@@ -41,27 +41,27 @@ class Share(NamedTuple):
     positions: list[int]
 
 
-def split_batch(request: m.MapPutMany, count: int, spare: int) -> dict[int, Share]:
+def split_batch(request: m.MapPutMany, placement: Placement, spare: int) -> dict[int, Share]:
     """By shard. Items with no key go to `spare`."""
     shares: defaultdict[int, Share] = defaultdict(
         lambda: Share(m.MapPutMany(request.map, [], None, request.replace, request.put_back), [])
     )
     for position, item in enumerate(request.items):
-        share = shares[spare if item.key is None else shard_of_key(item.key, count)]
+        share = shares[spare if item.key is None else placement.shard_of_key(item.key)]
         share.request.items.append(item)
         share.positions.append(position)
     if (stack := request.stack) is None:
         return shares
     whole = Stack.of(stack)
     for shard, rows in (
-        by_shard(whole.keys, count).items() if stack.keys else [(spare, np.arange(len(whole.columns[0])))]
+        by_shard(whole.keys, placement).items() if stack.keys else [(spare, np.arange(len(whole.columns[0])))]
     ):
         shares[shard].request.stack = whole.select(rows).message()
         shares[shard].positions.extend((len(request.items) + rows).tolist())
     return shares
 
 
-def by_shard(keys: Array, count: int) -> dict[int, Array]:
+def by_shard(keys: Array, placement: Placement) -> dict[int, Array]:
     """The positions of each shard's keys."""
-    shards = shards_of_keys(keys, count)
+    shards = placement.shards_of_keys(keys)
     return {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}

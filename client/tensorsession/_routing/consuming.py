@@ -1,7 +1,8 @@
 """Pops and takes of any key, from a partitioned map.
 
-A consumer never waits while it holds items, so two cannot starve each other. It tries one shard. If that has too few,
-it counts what all have, and either claims that or watches them all until the count may be enough.
+A consumer never waits while it holds items, so two cannot starve each other. It tries one shard, and if that has too
+few it watches for one that has enough. Failing that, it counts what all have, and either claims that or watches until
+the count may be enough.
 """
 
 from __future__ import annotations
@@ -15,10 +16,13 @@ from msgspec.structs import replace
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.methods import put_back
+from tensorsession._protocol.placement import NO_PARTITION
 from tensorsession._protocol.stacks import join, stacks_of
 from tensorsession._protocol.text import quote
 from tensorsession._routing import takes
-from tensorsession._routing.partitions import Deadline, Partitions, ShardDown, routed
+from tensorsession._routing.partitions import Partitions, ShardDown, routed
+from tensorsession._routing.shards import Deadline
+from tensorsession._routing.watching import Watches
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Op, Together
 from tensorsession.errors import DeadlineExceeded, Error, FailedPrecondition, OutOfRange, ResourceExhausted, Unavailable
@@ -29,7 +33,8 @@ _CLOSED = cluster_pb2.PARTITION_PHASE_CLOSED, cluster_pb2.PARTITION_PHASE_DRAINE
 
 
 class Consumer:
-    def __init__(self, partitions: Partitions, request: Any) -> None:
+    def __init__(self, partitions: Partitions, watches: Watches, request: Any) -> None:
+        self._watches = watches
         self._partitions = partitions
         self._shards = partitions.shards
         self._request = request
@@ -48,20 +53,22 @@ class Consumer:
         self._lost: dict[int, Error] = {}
 
     def consume(self) -> Op[Any]:
-        shard, late = self._partitions.next_up("pop"), False
+        request = replace(self._request, min_count=0) if self._linger else self._request
+        if response := (yield from self._from_one_shard(request)):
+            return response
+        shard, late = None, False
         while True:
-            request = replace(self._request, min_count=0) if self._linger else self._request
             if shard is not None and (response := (yield from self._claim(shard, request))):
                 return response
             states = yield from self._survey()
             if self._linger:
                 states = yield from self._lingered(states)
             sizes = {shard: state.size for shard, state in states.items() if state.size}
-            closed = len(states) == self._shards.count and all(state.phase in _CLOSED for state in states.values())
+            closed = len(states) == self._partitions.count and all(state.phase in _CLOSED for state in states.values())
             least = 1 if closed else self._least
             if sum(sizes.values()) < least:
                 self._refuse_if_unsatisfiable(states, closed)
-                shard = yield from self._watch(states, least - sum(sizes.values()), self._partitions)
+                shard = yield from self._watch(states, least - sum(sizes.values()), self._partitions.deadline)
                 continue
             if late:  # others get there first each time
                 raise self._timed_out()
@@ -71,51 +78,71 @@ class Consumer:
             if not enough and (response := (yield from self._gather(sizes, least))):
                 return response
 
+    def _from_one_shard(self, request: Any) -> Op[Any]:
+        """Its cost does not grow with the number of shards. None if it takes a count of them all to go on."""
+        watches, deadline = self._watches, self._partitions.deadline
+        enough = self._most if self._linger else self._least
+        shard = watches.shard_with(enough)
+        if shard is None and not watches.idle:
+            shard = self._partitions.next_up("pop")
+        while True:
+            if shard is not None and (response := (yield from self._claim(shard, request))):
+                return response
+            if deadline.left() == 0:
+                return None
+            yield from self._watch({}, self._least, deadline)
+            if (shard := watches.shard_with(enough)) is None:
+                return None
+
     def _lingered(self, states: dict[int, m.PartitionState]) -> Op[dict[int, m.PartitionState]]:
         """Once there are enough, waits a moment for more."""
         left = self._partitions.deadline.left()
         moment = Deadline(self._linger if left is None else min(left, self._linger))
-        briefly = Partitions(self._shards, self._partitions.ref, moment)
         while self._least <= (size := sum(state.size for state in states.values())) < self._most:
             if not moment.left() or any(state.phase for state in states.values()):
                 break
-            yield from self._watch(states, self._most - size, briefly)
+            yield from self._watch(states, self._most - size, moment)
             states = yield from self._survey()
         return states
 
     def _claim(self, shard: int, request: Any) -> Op[Any]:
         """A partition answers at once."""
+        response = None
         try:
-            return (yield from self._partitions.send(shard, request, movable=True))
+            response = yield from self._partitions.send(shard, request, movable=True)
         except (ShardDown, DeadlineExceeded) as error:
             if error.reason == "SERVER_SILENT":
                 raise
-            return None
+        self._watches.note_claim(shard, response and (response.count if isinstance(response, m.Items) else 1))
+        return response
 
     def _survey(self) -> Op[dict[int, m.PartitionState]]:
         """Of the shards that are up."""
-        up = filter(self._shards.is_up, range(self._shards.count))
+        up = filter(self._shards.is_up, range(self._partitions.count))
         looks = {shard: self._partitions.send(shard, m.MapWatch(self._partitions.ref), waits=False) for shard in up}
         return self._states((yield Together(looks)))
 
-    def _watch(self, states: dict[int, m.PartitionState], lacking: int, partitions: Partitions) -> Op[int | None]:
-        """Returns after a change, with a shard that has enough alone, if one has."""
-        growth = -(-lacking // self._shards.count)  # if the sum grows by `lacking`, some shard grows by this
-        watches = {}
-        for shard in range(self._shards.count):
-            state = states.get(shard) or m.PartitionState()
-            watches[shard] = partitions.send(shard, m.MapWatch(self._partitions.ref, state.size + growth, state.phase))
-        outcomes = yield Together(watches, first_only=True)
+    def _watch(self, states: dict[int, m.PartitionState], lacking: int, deadline: Deadline) -> Op[int | None]:
+        """Returns after a change, with a shard that has enough alone, if one has. One with no state counts as empty."""
+        count, empty = self._partitions.count, m.PartitionState()
+        growth = -(-lacking // count)  # if the sum grows by `lacking`, some shard grows by this
+        wants = [(state.size + growth, state.phase) for shard in range(count) for state in [states.get(shard, empty)]]
+        outcomes = yield self._watches.wait(wants, deadline.left())
         self._lost.update({shard: error for shard, error in outcomes.items() if isinstance(error, Unavailable)})
-        return next((shard for shard, state in self._states(outcomes).items() if state.size >= self._least), None)
+        fired = self._states(outcomes, watched=True)
+        return next((shard for shard, state in fired.items() if state.size >= self._least), None)
 
-    def _states(self, outcomes: dict[int, m.PartitionState | Error]) -> dict[int, m.PartitionState]:
+    def _states(
+        self, outcomes: dict[int, m.PartitionState | Error], *, watched: bool = False
+    ) -> dict[int, m.PartitionState]:
         states = {}
         for shard, outcome in outcomes.items():
             if isinstance(outcome, m.PartitionState):
                 states[shard] = outcome
                 self._lost.pop(shard, None)
-            elif not isinstance(outcome, Unavailable | DeadlineExceeded):
+            elif not isinstance(outcome, Unavailable | DeadlineExceeded) and not (
+                outcome.reason == NO_PARTITION and watched  # which the next survey makes
+            ):
                 raise outcome
         return states
 
@@ -132,7 +159,7 @@ class Consumer:
                 "MAP_LIMIT",
             )
         if self._partitions.deadline.left() == 0:
-            raise self._timed_out(self._shards.count - len(states))
+            raise self._timed_out(self._partitions.count - len(states))
 
     def _timed_out(self, down: int = 0) -> Error:
         wanted = "no item" if self._least == 1 else f"fewer than {self._least} items"
@@ -149,7 +176,12 @@ class Consumer:
                 part = m.MapTake(request.map, self._most - count, 1, as_stack)
                 part.max_reply_bytes = request.max_reply_bytes and max(1, request.max_reply_bytes - size)
                 part.give_back_after = request.give_back_after if isinstance(request, m.MapTake) else None
-                if response := (yield from self._claim(shard, part)):
+                try:
+                    response = yield from self._claim(shard, part)
+                except Error:  # after which the call may be routed anew
+                    yield from takes.give_back(self._shards, ",".join(each.take_id for each in taken))
+                    raise
+                if response:
                     taken.append(response)
                     count, size = count + response.count, size + m.tensor_bytes(response)
         name = ",".join(response.take_id for response in taken)
@@ -167,7 +199,7 @@ class Consumer:
         committed = []
         for response, lent in zip(taken, takes.parts_of(name), strict=True):
             commit = Call(self._shards.endpoint(lent.shard), m.MapCommit(lent.take_id))
-            commit.undone_by = put_back(routed(request, MAP_ROUTE_PARTITION), response)
+            commit.undone_by = put_back(routed(request, MAP_ROUTE_PARTITION, self._partitions.placement), response)
             with contextlib.suppress(Error):  # a short batch, and not the loss of what is committed already
                 yield commit
                 committed.append(response)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,10 +10,10 @@ from msgspec.structs import replace
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
-from tensorsession._protocol.placement import NO_PARTITION, shard_of_key, shard_of_map
+from tensorsession._protocol.placement import NO_PARTITION, RESIZING, Placement
 from tensorsession._routing import takes
 from tensorsession._routing.batches import add_up, by_shard, split_batch
-from tensorsession._routing.shards import Shards, all_answered, answered
+from tensorsession._routing.shards import Deadline, Shards, all_answered, answered
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Op, Together
 from tensorsession.errors import Error, Unavailable
@@ -23,17 +22,8 @@ from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_
 R = TypeVar("R", bound=m.OnMap)
 
 
-def routed(request: R, route: int) -> R:
-    return replace(request, map=replace(request.map, route=route))
-
-
-class Deadline:
-    def __init__(self, timeout: float | None) -> None:
-        self.timeout = timeout
-        self._started = time.monotonic()
-
-    def left(self) -> float | None:
-        return None if self.timeout is None else max(0.0, self._started + self.timeout - time.monotonic())
+def routed(request: R, route: int, placement: Placement) -> R:
+    return replace(request, map=replace(request.map, route=route, resizes=placement.resizes))
 
 
 class ShardDown(Unavailable):
@@ -45,11 +35,13 @@ class Partitions:
         self.shards = shards
         self.ref = ref
         self.deadline = deadline
-        self.owner = shard_of_map(ref.container, ref.shared_name, shards.count)
+        self.placement = shards.placement
+        self.count = self.placement.count
+        self.owner = self.placement.shard_of_map(ref.container, ref.shared_name)
 
     def send(self, shard: int, request: m.OnMap, *, movable: bool = False, waits: bool = True) -> Op[Any]:
         """With `waits` False, a shard that is down fails the call at once."""
-        request = routed(request, MAP_ROUTE_PARTITION)
+        request = routed(request, MAP_ROUTE_PARTITION, self.placement)
         while True:
             call = Call(self.shards.endpoint(shard), request, "", self.deadline.left())
             call.movable, call.persistent = movable, waits
@@ -64,7 +56,7 @@ class Partitions:
 
     def make(self, shard: int) -> Op[None]:
         """Makes a partition like the others. NO_PARTITION: there are none, and the caller has not asked for any."""
-        look = routed(m.GetMapStats(self.ref), MAP_ROUTE_PARTITION)
+        look = routed(m.GetMapStats(self.ref), MAP_ROUTE_PARTITION, self.placement)
         try:
             model = (yield from self.shards.call(self.owner, look)).stats
         except Error as error:
@@ -79,7 +71,7 @@ class Partitions:
             yield from self._make_like(shard, model)
 
     def _make_like(self, shard: int, model: m.MapStats | None) -> Op[m.MapStats]:
-        ref = replace(self.ref, route=MAP_ROUTE_NEW_PARTITION)
+        ref = replace(self.ref, route=MAP_ROUTE_NEW_PARTITION, resizes=self.placement.resizes)
         if model is not None:
             stated = {"ordered": model.ordered or None, "durable": model.durable or None, "spill": model.spill or None}
             stated |= {"capacity": model.capacity, "memory_limit": model.memory_limit}  # type: ignore[dict-item]
@@ -94,11 +86,11 @@ class Partitions:
         return self.shards.next_up((purpose, self.ref.container, self.ref.shared_name))
 
     def to_key(self, key: int, request: m.OnMap) -> Op[Any]:
-        return self.send(shard_of_key(key, self.shards.count), request)
+        return self.send(self.placement.shard_of_key(key), request)
 
     def to_any(self, request: m.OnMap) -> Op[Any]:
         """The shard chooses keys that are its own."""
-        for _ in range(self.shards.count):
+        for _ in range(self.count):
             if (shard := self.next_up("put")) is not None:
                 try:
                     return (yield from self.send(shard, request, movable=True))
@@ -108,7 +100,7 @@ class Partitions:
 
     def to_all(self, request: m.OnMap) -> Op[Any]:
         """The owner comes last: until a delete has reached it, the map is still known to be partitioned."""
-        others = {shard: self.send(shard, request) for shard in range(self.shards.count) if shard != self.owner}
+        others = {shard: self.send(shard, request) for shard in range(self.count) if shard != self.owner}
         responses: list[m.Message] = all_answered((yield Together(others)))
         total = yield from self.send(self.owner, request)
         add_up(total, responses)
@@ -117,9 +109,12 @@ class Partitions:
     def put_many(self, request: m.MapPutMany) -> Op[Any]:
         if not ((request.stack and request.stack.keys) or any(item.key is not None for item in request.items)):
             return (yield from self.to_any(request))
+        return (yield from self._put_in_shares(request))
+
+    def _put_in_shares(self, request: m.MapPutMany) -> Op[m.Keys]:
         spare = self.next_up("put")
-        shares = split_batch(request, self.shards.count, self.owner if spare is None else spare)
-        puts = {shard: self.send(shard, share.request) for shard, share in shares.items()}
+        shares = split_batch(request, self.placement, self.owner if spare is None else spare)
+        puts = {shard: self._put_share(shard, share.request) for shard, share in shares.items()}
         if len(puts) == 1:
             outcomes: dict[int, m.Keys | Error] = {next(iter(puts)): (yield from next(iter(puts.values())))}
         else:
@@ -138,6 +133,17 @@ class Partitions:
                 )
         return m.Keys(np.array([*map(keys.get, range(len(keys)))], np.int64).tobytes())
 
+    def _put_share(self, shard: int, share: m.MapPutMany) -> Op[Any]:
+        """If a resize comes between the shares of a batch, only those that it refused are put again."""
+        while (partitions := Partitions(self.shards, self.ref, self.deadline)).placement is self.placement:
+            try:
+                return (yield from self.send(shard, share))
+            except Error as error:
+                if error.reason != RESIZING:
+                    raise
+                yield from self.shards.outlast_resize(self.placement, self.deadline, error)
+        return (yield from partitions._put_in_shares(share))
+
     def keys(self, request: m.MapKeys) -> Op[m.Keys]:
         if not request.among:
             keys = m.int64s((yield from self.to_all(request)).keys)
@@ -154,6 +160,6 @@ class Partitions:
         return m.Items([items[key] for key in keys.tolist()])
 
     def _to_each(self, keys: Array, request_for: Callable[[bytes], m.OnMap]) -> Op[list[Any]]:
-        shares = by_shard(keys, self.shards.count)
+        shares = by_shard(keys, self.placement)
         calls = {shard: self.send(shard, request_for(keys[rows].tobytes())) for shard, rows in shares.items()}
         return all_answered((yield Together(calls)))

@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import METHOD_OF, Route
-from tensorsession._protocol.placement import REPLAY_KEY_BITS, REROUTE, shard_of_map
+from tensorsession._protocol.placement import REPLAY_KEY_BITS, REROUTE, RESIZING, Placement
 from tensorsession._protocol.stacks import Stack, join
 from tensorsession._protocol.text import format_count, quote
 from tensorsession._routing.batches import add_up
-from tensorsession._routing.partitions import Deadline
-from tensorsession._routing.shards import Shards, all_answered
+from tensorsession._routing.shards import Deadline, Shards, all_answered
 from tensorsession._transport.drivers import Op, Together
 from tensorsession.errors import DeadlineExceeded, Error, InvalidArgument, OutOfRange
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_PARTITION, MAP_ROUTE_WHOLE
@@ -27,8 +26,8 @@ R = TypeVar("R", bound=m.OnReplay)
 _REMEMBERED_BUFFERS = 10_000
 
 
-def _routed(request: R, ref: m.ReplayRef, route: int) -> R:
-    return replace(request, buffer=replace(ref, route=route))
+def _routed(request: R, ref: m.ReplayRef, route: int, placement: Placement) -> R:
+    return replace(request, buffer=replace(ref, route=route, resizes=placement.resizes))
 
 
 class ReplayRouter:
@@ -40,41 +39,56 @@ class ReplayRouter:
         self._partitioned: dict[m.ReplayRef, _Partitions] = {}
 
     def call(self, request: m.OnReplay, timeout: float | None) -> Op[Any]:
-        ref, shards, deadline = request.buffer, self._shards, Deadline(timeout)
-        owner = shard_of_map(ref.container, ref.name, shards.count)
+        deadline = Deadline(timeout)
+        while True:
+            placement = self._shards.placement
+            try:
+                return (yield from self._call(request, placement, deadline))
+            except Error as error:
+                if error.reason != RESIZING:
+                    raise
+                yield from self._shards.outlast_resize(placement, deadline, error)
+
+    def _call(self, request: m.OnReplay, placement: Placement, deadline: Deadline) -> Op[Any]:
+        ref, shards = request.buffer, self._shards
+        owner = placement.shard_of_map(ref.container, ref.name)
         if METHOD_OF[type(request)].route is Route.EMPTY:
             self._partitioned.pop(ref, None)
-            total = yield from shards.call(owner, request := _routed(request, ref, MAP_ROUTE_PARTITION))
+            total = yield from shards.call(owner, request := _routed(request, ref, MAP_ROUTE_PARTITION, placement))
             others = (yield shards.ask_others(owner, request)).values()
+            if refusals := [each for each in others if isinstance(each, Error) and each.reason == RESIZING]:
+                raise refusals[0]
             add_up(total, [each for each in others if not isinstance(each, Error)])
             return total
         while True:
             try:
-                if (partitions := self._partitioned.get(ref)) is not None:
+                if (partitions := self._partitioned.get(ref)) is not None and partitions.placement is placement:
                     return (yield from partitions.call(request, deadline))
-                return (yield from shards.call(owner, _routed(request, ref, MAP_ROUTE_WHOLE), deadline.left()))
+                whole = _routed(request, ref, MAP_ROUTE_WHOLE, placement)
+                return (yield from shards.call(owner, whole, deadline.left()))
             except Error as error:
                 if error.reason != REROUTE:
                     raise
             if len(self._partitioned) >= _REMEMBERED_BUFFERS:
                 self._partitioned.clear()
             self._partitioned.pop(ref, None)
-            asking = _routed(m.GetReplayStats(ref), ref, MAP_ROUTE_NEW_PARTITION)
+            asking = _routed(m.GetReplayStats(ref), ref, MAP_ROUTE_NEW_PARTITION, placement)
             if (settings := (yield from shards.call(owner, asking)).stats.buffer).partitioned:
-                self._partitioned[ref] = _Partitions(shards, settings, owner)
+                self._partitioned[ref] = _Partitions(shards, settings, placement)
 
 
 class _Partitions:
     """Each call carries all the settings, so that a shard can make its partition. The owner keeps the rate limit."""
 
-    def __init__(self, shards: Shards, ref: m.ReplayRef, owner: int) -> None:
+    def __init__(self, shards: Shards, ref: m.ReplayRef, placement: Placement) -> None:
+        self.placement = placement
         self._shards = shards
         self._ref = ref
-        self._owner = owner
+        self._owner = placement.shard_of_map(ref.container, ref.name)
         self._label = f"replay buffer {quote(ref.name)}"
         self._random = np.random.default_rng(ref.seed)
         # With a seed, the same calls must place their items alike.
-        self._turn = owner if ref.seed is not None else int(self._random.integers(shards.count))
+        self._turn = self._owner if ref.seed is not None else int(self._random.integers(placement.count))
 
     def call(self, request: m.OnReplay, deadline: Deadline) -> Op[Any]:
         if isinstance(request, m.ReplayAdd):
@@ -86,7 +100,7 @@ class _Partitions:
         return self._set_priorities(request) if isinstance(request, m.ReplaySetPriorities) else self._to_all(request)
 
     def _send(self, shard: int, request: m.OnReplay, timeout: float | None = None) -> Op[Any]:
-        return self._shards.call(shard, _routed(request, self._ref, MAP_ROUTE_PARTITION), timeout)
+        return self._shards.call(shard, _routed(request, self._ref, MAP_ROUTE_PARTITION, self.placement), timeout)
 
     def _together(self, requests: dict[int, Any]) -> Op[list[Any]]:
         if len(requests) == 1:
@@ -94,7 +108,7 @@ class _Partitions:
         return all_answered((yield Together({shard: self._send(shard, each) for shard, each in requests.items()})))
 
     def _to_all(self, request: m.OnReplay) -> Op[Any]:
-        total, *others = yield from self._together(dict.fromkeys(range(self._shards.count), request))
+        total, *others = yield from self._together(dict.fromkeys(range(self.placement.count), request))
         add_up(total, others)
         return total
 
@@ -110,14 +124,14 @@ class _Partitions:
             raise
 
     def _shards_of(self, keys: Any) -> Any:
-        return ((keys >> REPLAY_KEY_BITS) + self._owner) % self._shards.count
+        return self.placement.shards_of_partitions(keys >> REPLAY_KEY_BITS, self._ref.container, self._ref.name)
 
     def _shard_for(self, request: m.ReplayAdd) -> int:
         """An episode stays on one shard."""
         if request.after_key is not None:
             return int(self._shards_of(request.after_key))
-        for _ in range(self._shards.count):
-            self._turn = (self._turn + 1) % self._shards.count
+        for _ in range(self.placement.count):
+            self._turn = (self._turn + 1) % self.placement.count
             if self._shards.is_up(self._turn):
                 break
         return self._turn
@@ -145,9 +159,9 @@ class _Partitions:
         while left:
             try:
                 weights = yield from self._weights(request, left, deadline, first=not parts)
-            except (DeadlineExceeded, OutOfRange):
-                if parts:  # other samplers retired the rest, and these draws must not be lost
-                    break
+            except Error as error:
+                if parts and (isinstance(error, DeadlineExceeded | OutOfRange) or self._must_keep(error)):
+                    break  # other samplers retired the rest, and these draws must not be lost
                 raise
             shares, chances, least, shuffle_pass = self._shares(weights, left)
             asked = {
@@ -155,14 +169,23 @@ class _Partitions:
                 for shard, share in enumerate(shares)
                 if share
             }
-            for shard, response in zip(list(asked), (yield from self._together(asked)), strict=True):
-                if response.stack is not None:
+            outcomes = yield Together({shard: self._send(shard, each) for shard, each in asked.items()})
+            for shard, response in outcomes.items():
+                if not isinstance(response, Error) and response.stack is not None:
                     parts.append((response, chances[shard], least))
                     left -= len(response.stack.keys) // 8
+            if errors := [each for each in outcomes.values() if isinstance(each, Error)]:
+                if parts and self._must_keep(errors[0]):
+                    break
+                raise errors[0]
         return self._joined(parts, 1.0 if request.beta is None else request.beta)
 
+    def _must_keep(self, error: Error) -> bool:
+        """Whether the draws so far have used items up, and would be lost if the call began again after a resize."""
+        return error.reason == RESIZING and bool(self._ref.max_times_sampled)
+
     def _refuse_if_never(self, request: m.ReplaySample) -> None:
-        ref, most = self._ref, (self._ref.capacity or math.inf) * self._shards.count
+        ref, most = self._ref, (self._ref.capacity or math.inf) * self.placement.count
         too_many = ref.max_times_sampled and request.count > most * ref.max_times_sampled
         if too_many or (ref.min_size or 1) > most or (request.window or 1) > (ref.capacity or math.inf):
             raise InvalidArgument(
@@ -173,7 +196,7 @@ class _Partitions:
 
     def _weights(self, request: m.ReplaySample, draws: int, deadline: Deadline, *, first: bool) -> Op[list[m.Weight]]:
         """Once the shards have enough."""
-        asking, shards = m.ReplayWeigh(self._ref, request.window or 1), range(self._shards.count)
+        asking, shards = m.ReplayWeigh(self._ref, request.window or 1), range(self.placement.count)
         while True:
             weights: list[m.Weight] = yield from self._together(dict.fromkeys(shards, asking))
             size, least = sum([weight.size for weight in weights]), max(1, self._ref.min_size or 1)

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
 import itertools
 import random
+import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from tensorsession._protocol import messages as m
-from tensorsession._protocol.placement import shard_of_map
+from tensorsession._protocol.placement import RESIZING, Placement
 from tensorsession._transport.call import Call
 from tensorsession._transport.dialer import Dialer
-from tensorsession._transport.drivers import Execution, Op, Together
+from tensorsession._transport.drivers import Execution, OnLoop, Op, Together
 from tensorsession._transport.endpoint import Endpoint
-from tensorsession.errors import Error
+from tensorsession.errors import DeadlineExceeded, Error
 
 T = TypeVar("T")
 
+_RESIZE_POLL_SECONDS = 0.05
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._started = time.monotonic()
+
+    def left(self) -> float | None:
+        return None if self.timeout is None else max(0.0, self._started + self.timeout - time.monotonic())
+
 
 class Shards:
-    def __init__(self, dialer: Dialer, reconnect_timeout: float) -> None:
+    def __init__(self, dialer: Dialer, reconnect_timeout: float | None) -> None:
         assert dialer.directory is not None
-        self.count = dialer.directory.count
         # If the caller has a session: its lease, by which it must renew the `lenders` to keep what it has taken.
         self.lease: float | None = None
         self.lenders: set[int] = set()
@@ -33,6 +47,25 @@ class Shards:
         self._probed: set[int] = set()
         self._turns: dict[object, itertools.count[int]] = {}
 
+    @property
+    def placement(self) -> Placement:
+        """A call states the one that it was routed by, and a shard that has another refuses it."""
+        return self._directory.placement
+
+    @property
+    def count(self) -> int:
+        return self._directory.placement.count
+
+    def outlast_resize(self, routed_by: Placement, deadline: Deadline, refusal: Error) -> Op[None]:
+        """Returns when a call that was refused as `RESIZING` may be tried again."""
+        if self.placement is routed_by and (shard := self.next_up("placement")) is not None:
+            with contextlib.suppress(Error):
+                self._directory.learn((yield from self.ask(shard, m.GetServerInfo())).cluster)
+        if self.placement is routed_by:
+            if deadline.left() == 0:
+                raise DeadlineExceeded(refusal.message, RESIZING)
+            yield OnLoop(functools.partial(asyncio.sleep, _RESIZE_POLL_SECONDS))
+
     def endpoint(self, shard: int) -> Endpoint:
         if shard not in self._endpoints:
             made = Endpoint(self._dialer.to_shard(self._directory, shard), self._reconnect_timeout)
@@ -41,7 +74,7 @@ class Shards:
 
     def owner_of(self, container: str, name: str) -> int:
         """The shard that has this map or buffer, unless it is partitioned."""
-        return shard_of_map(container, name, self.count)
+        return self.placement.shard_of_map(container, name)
 
     def call(self, shard: int, request: m.Message, timeout: float | None = None, session_id: str = "") -> Op[Any]:
         return (yield Call(self.endpoint(shard), request, session_id, timeout))
@@ -57,7 +90,8 @@ class Shards:
         Execution().start(self.ask(shard, request, session_id))
 
     def ask_others(self, shard: int, request: m.Message) -> Together:
-        return Together({other: self.ask(other, request) for other in range(self.count) if other != shard})
+        others = range(len(self._directory.addresses))
+        return Together({other: self.ask(other, request) for other in others if other != shard})
 
     def is_up(self, shard: int) -> bool:
         """As far as is known. One that is down is dialed in the background until it is back."""
@@ -73,11 +107,12 @@ class Shards:
             if len(self._turns) >= 10_000:
                 self._turns.clear()
             self._turns[purpose] = itertools.count(random.randrange(self.count))
-        turns = itertools.islice(self._turns.get(purpose) or itertools.count(), self.count)
-        return next((turn % self.count for turn in turns if self.is_up(turn % self.count)), None)
+        count = self.count
+        turns = itertools.islice(self._turns.get(purpose) or itertools.count(), count)
+        return next((turn % count for turn in turns if self.is_up(turn % count)), None)
 
     def renew(self) -> None:
-        for shard in list(self.lenders):
+        for shard in filter(self._directory.has, list(self.lenders)):
             self.tell(shard, m.RenewSession())
 
     def close(self) -> None:

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tensorsession._protocol import messages as m
+from tensorsession._protocol.placement import RESIZING
 from tensorsession._routing.shards import Shards
 from tensorsession._transport.call import Call
 from tensorsession._transport.drivers import Op, Together
 from tensorsession.errors import Aborted, Error, InvalidArgument
+
+_SHARD_LEFT = "the taken items went back to the map before this commit, as their shard left the cluster"
 
 
 class Part(NamedTuple):
@@ -78,7 +81,8 @@ def _commit(shards: Shards, parts: list[Part], request: m.MapCommit, timeout: fl
             yield from shards.call(part.shard, replace(request, take_id=part.take_id, count=size), timeout)
             committed += size
         except Error as error:
-            failures.append(error)
+            left_cluster = error.reason == RESIZING
+            failures.append(Aborted(_SHARD_LEFT, "TAKE_ENDED") if left_cluster else error)
     if failures and committed:
         raise Aborted(
             f"{committed} of the {total} taken items were committed, and those of another shard were not, or not "

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorsession._protocol.messages import CallId, Envelope, Hello, OnMap, tensor_bytes
 from tensorsession._protocol.methods import DRAINING
+from tensorsession._protocol.placement import RESIZING
 from tensorsession._transport.background import start_thread
 from tensorsession._transport.call import Call
 from tensorsession._transport.link import Link, LinkBroken
@@ -193,7 +194,8 @@ class Connection:
             if self.endpoint.closed:
                 self._finish(call, Cancelled("the session was closed during this call", "SESSION_CLOSED"))
             elif broken.refusal is not None:
-                self._finish(call, broken.refusal)
+                unsure = call.in_doubt and broken.refusal.reason == RESIZING  # so it must not go to another shard
+                self._finish(call, self._lost(call, broken) if unsure else broken.refusal)
             elif call.withdrawn or self.closed or (dialed and late):
                 self._finish(call, self._lost(call, broken))
 

@@ -15,6 +15,7 @@ from tensorsession._protocol.channels import find_mismatch
 from tensorsession._protocol.credentials import Credentials
 from tensorsession._protocol.frames import Offer
 from tensorsession._protocol.messages import Hello, ServerInfo
+from tensorsession._protocol.placement import RESIZING
 from tensorsession._transport import framed_link
 from tensorsession._transport.directory import Directory
 from tensorsession._transport.grpc_links import GrpcStream, StreamLink, UnaryLink
@@ -76,6 +77,9 @@ class Dialer:
                 if self.directory is None or broken.refusal is not None:
                     raise
                 self._ask_for_directions(self.directory, hello)
+                if not self.directory.has(self.shard):
+                    message = f"shard {self.shard} has left the cluster, with any session that it had; connect again"
+                    raise LinkBroken(message, FailedPrecondition(message, RESIZING)) from None
                 listed = self.directory.address(self.shard)
                 untried = [each for each in (listed, self._first_address) if each and each not in tried]
                 self.address = untried[0] if untried else listed or self.address
@@ -177,18 +181,20 @@ class Dialer:
             if cluster is None or (cluster.id, cluster.shard) != (self.directory.id, self.shard):
                 raise LinkBroken(f"the server at {self.address} is no longer shard {self.shard} of the same cluster")
         elif cluster is not None and not self.reached:
-            self.directory, self.shard = Directory(cluster.id, cluster.addresses), cluster.shard
+            self.directory, self.shard = Directory(cluster.id, cluster.addresses, cluster.sizes), cluster.shard
             if tls := self._credentials.tls:  # the others are known by address, and must prove the name that this did
                 tls = dataclasses.replace(tls, server_name=tls.server_name or self.address.host)
                 self._credentials = Credentials(self._credentials.token, tls)
         self.reached = True
 
     def _ask_for_directions(self, directory: Directory, hello: Hello) -> None:
-        """Asks one of the other shards where this one is now."""
-        others = [directory.address(shard) for shard in range(directory.count) if shard != self.shard]
-        if known := [address for address in others if address]:
+        """Asks one of the other shards where this one is now, and failing that the first, which no resize removes."""
+        others = [directory.address(shard) for shard in range(len(directory.addresses)) if shard != self.shard]
+        known = [address for address in others if address]
+        for address in dict.fromkeys([random.choice(known), known[0]] if known else ()):
             with contextlib.suppress(LinkBroken):
-                link = self._open_stream(random.choice(known), Hello(hello.client), _DIRECTIONS_SECONDS)
+                link = self._open_stream(address, Hello(hello.client), _DIRECTIONS_SECONDS)
                 link.close_now()
                 if link.info.cluster is not None:
                     directory.learn(link.info.cluster, self.shard)
+                    return

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from tensorsession._protocol.messages import GetServerInfo
@@ -35,7 +35,13 @@ class Together(NamedTuple):
     first_only: bool = False
 
 
-Step: TypeAlias = "Call | Together | Future[Any]"
+class OnLoop(NamedTuple):
+    """Awaits what `begin` gives, on the loop that runs the operation or else in the background."""
+
+    begin: Callable[[], Awaitable[Any]]
+
+
+Step: TypeAlias = "Call | Together | OnLoop | Future[Any]"
 # Yields a step, and is sent what came of it. An error is raised at the yield.
 Op: TypeAlias = Generator[Step, Any, T]
 
@@ -161,10 +167,12 @@ class Execution:
                         await self.pending.undone()
                     self._note(step)
                     step.spins = self.task is None and self.pending is not None
-                    await _perform(step, outlasts)
+                    await perform(step, outlasts)
                     outcome = step.outcome
                 elif isinstance(step, Together):
                     outcome = await self._together(step)
+                elif isinstance(step, OnLoop):
+                    outcome = await step.begin()
                 else:
                     await step.wait_on_loop()
                     outcome = _outcome_of(step)
@@ -199,11 +207,11 @@ class Execution:
             if spoiled is not None:
                 holder = Call(spoiled.endpoint, GetServerInfo())  # so that another connection holds the group's takes
                 holder.persistent = False
-                await _perform(holder)
+                await perform(holder)
                 spoiled.endpoint.discard(spoiled)
             for call, outcome in zip(calls, outcomes, strict=True):
                 while (undo := call.undo(outcome)) is not None:
-                    await _perform(undo)
+                    await perform(undo)
                     if not isinstance(undo.outcome, AlreadyExists | ResourceExhausted):
                         break
                     done.settle()  # an item waits here until its key is free again, or there is memory for it
@@ -223,7 +231,7 @@ def _needs_undoing(call: Call) -> bool:
     return bool(call.method.undo or call.undone_by) if call.in_doubt else call.undo(call.outcome) is not None
 
 
-def _perform(call: Call, outlasts: Callable[[Call], bool] | None = None) -> Coroutine[Any, Any, None]:
+def perform(call: Call, outlasts: Callable[[Call], bool] | None = None) -> Coroutine[Any, Any, None]:
     loop = asyncio.get_running_loop()
     if _PROACTOR is not None and isinstance(loop, _PROACTOR):  # Windows' default loop cannot watch a socket
         return _perform_in_background(call)
@@ -254,7 +262,7 @@ async def _final_outcome(call: Call) -> Any:
             timer.cancel()
     if not call.in_doubt:
         return call.outcome
-    await _perform(asking := call.withdrawal())
+    await perform(asking := call.withdrawal())
     return call.outcome if call.answered else asking.outcome if asking.answered else Cancelled()
 
 

@@ -21,10 +21,14 @@ _MAX_WINDOW_BYTES = 192 * 1024**2
 _MAX_BLOCKING = {"local": 256, "tcp": 256, "stream": 8, "unary": 0}
 _MAX_IDLE = 8
 _UPKEEP_SECONDS = 0.5
+# A shard's is well over the time that it takes to find its node dead, and to start it on another.
+_SERVER_RECONNECT_SECONDS, _SHARD_RECONNECT_SECONDS = 15, 120
 
 
 class Endpoint:
-    def __init__(self, dialer: Dialer, reconnect_timeout: float, connect_timeout: float = 0) -> None:
+    """With no `reconnect_timeout`, that depends on whether the server is a shard."""
+
+    def __init__(self, dialer: Dialer, reconnect_timeout: float | None, connect_timeout: float = 0) -> None:
         self.dialer = dialer
         self.closed = False
         # As of its last dial.
@@ -51,7 +55,9 @@ class Endpoint:
     @property
     def patience(self) -> float:
         """How long a call waits for the server to be reached."""
-        return self._timeouts[self.dialer.reached]
+        if (seconds := self._timeouts[self.dialer.reached]) is not None:
+            return seconds
+        return _SERVER_RECONNECT_SECONDS if self.dialer.directory is None else _SHARD_RECONNECT_SECONDS
 
     @property
     def window_bytes(self) -> int:

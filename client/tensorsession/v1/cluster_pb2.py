@@ -28,7 +28,7 @@ from tensorsession.v1 import staging_map_pb2 as tensorsession_dot_v1_dot_staging
 from tensorsession.v1 import tensor_pb2 as tensorsession_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/cluster.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\"tensorsession/v1/staging_map.proto\x1a\x1dtensorsession/v1/tensor.proto\";\n\x0b\x43lusterInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x11\n\taddresses\x18\x03 \x03(\t\"\xa3\x01\n\x0fMapWatchRequest\x12%\n\x03map\x18\x01 \x01(\x0b\x32\x18.tensorsession.v1.MapRef\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12/\n\x05phase\x18\x03 \x01(\x0e\x32 .tensorsession.v1.PartitionPhase\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\"`\n\x10MapWatchResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12/\n\x05phase\x18\x02 \x01(\x0e\x32 .tensorsession.v1.PartitionPhase\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xc0\x02\n\x0cMapOpRequest\x12%\n\x03map\x18\x01 \x01(\x0b\x32\x18.tensorsession.v1.MapRef\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x0f\n\x07ordered\x18\x03 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x05 \x01(\x04\x12*\n\x06\x64types\x18\x06 \x03(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x10\n\x03key\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07indices\x18\x08 \x03(\x03\x12-\n\x06values\x18\t \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x0f\n\x07take_id\x18\n \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x06\n\x04_key\"\x7f\n\rMapOpResponse\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12-\n\x06values\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x0f\n\x07take_id\x18\x03 \x01(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x12\r\n\x05\x65poch\x18\x0f \x01(\x04*\x86\x01\n\x0ePartitionPhase\x12\x1f\n\x1bPARTITION_PHASE_UNSPECIFIED\x10\x00\x12\x1a\n\x16PARTITION_PHASE_JAMMED\x10\x01\x12\x1a\n\x16PARTITION_PHASE_CLOSED\x10\x02\x12\x1b\n\x17PARTITION_PHASE_DRAINED\x10\x03\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorsession/v1/cluster.proto\x12\x10tensorsession.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1btensorsession/v1/call.proto\x1a\"tensorsession/v1/staging_map.proto\x1a\x1dtensorsession/v1/tensor.proto\"J\n\x0b\x43lusterInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x11\n\taddresses\x18\x03 \x03(\t\x12\r\n\x05sizes\x18\x04 \x03(\r\"\xb6\x01\n\x0fMapWatchRequest\x12%\n\x03map\x18\x01 \x01(\x0b\x32\x18.tensorsession.v1.MapRef\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12/\n\x05phase\x18\x03 \x01(\x0e\x32 .tensorsession.v1.PartitionPhase\x12\x11\n\tpass_turn\x18\x04 \x01(\x08\x12*\n\x07timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\"q\n\x10MapWatchResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12/\n\x05phase\x18\x02 \x01(\x0e\x32 .tensorsession.v1.PartitionPhase\x12\x0f\n\x07watched\x18\x03 \x01(\x08\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xc0\x02\n\x0cMapOpRequest\x12%\n\x03map\x18\x01 \x01(\x0b\x32\x18.tensorsession.v1.MapRef\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x0f\n\x07ordered\x18\x03 \x01(\x08\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x05 \x01(\x04\x12*\n\x06\x64types\x18\x06 \x03(\x0e\x32\x1a.tensorsession.v1.DataType\x12\x10\n\x03key\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07indices\x18\x08 \x03(\x03\x12-\n\x06values\x18\t \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x0f\n\x07take_id\x18\n \x01(\t\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallIdB\x06\n\x04_key\"\x7f\n\rMapOpResponse\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12-\n\x06values\x18\x02 \x03(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12\x0f\n\x07take_id\x18\x03 \x01(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\x12\r\n\x05\x65poch\x18\x0f \x01(\x04\"\xa0\x01\n\x14MoveResourcesRequest\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x04\x12\x0e\n\x06sender\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12,\n\x05piece\x18\x04 \x01(\x0b\x32\x1d.tensorsession.v1.TensorProto\x12)\n\x07\x63\x61ll_id\x18\x0f \x01(\x0b\x32\x18.tensorsession.v1.CallId\"&\n\x15MoveResourcesResponse\x12\r\n\x05\x65poch\x18\x0f \x01(\x04*\x86\x01\n\x0ePartitionPhase\x12\x1f\n\x1bPARTITION_PHASE_UNSPECIFIED\x10\x00\x12\x1a\n\x16PARTITION_PHASE_JAMMED\x10\x01\x12\x1a\n\x16PARTITION_PHASE_CLOSED\x10\x02\x12\x1b\n\x17PARTITION_PHASE_DRAINED\x10\x03\x42$P\x01Z tensorsession/v1;tensorsessionv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,16 +36,20 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorsession.v1.cluster_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z tensorsession/v1;tensorsessionv1'
-  _globals['_PARTITIONPHASE']._serialized_start=958
-  _globals['_PARTITIONPHASE']._serialized_end=1092
+  _globals['_PARTITIONPHASE']._serialized_start=1212
+  _globals['_PARTITIONPHASE']._serialized_end=1346
   _globals['_CLUSTERINFO']._serialized_start=180
-  _globals['_CLUSTERINFO']._serialized_end=239
-  _globals['_MAPWATCHREQUEST']._serialized_start=242
-  _globals['_MAPWATCHREQUEST']._serialized_end=405
-  _globals['_MAPWATCHRESPONSE']._serialized_start=407
-  _globals['_MAPWATCHRESPONSE']._serialized_end=503
-  _globals['_MAPOPREQUEST']._serialized_start=506
-  _globals['_MAPOPREQUEST']._serialized_end=826
-  _globals['_MAPOPRESPONSE']._serialized_start=828
-  _globals['_MAPOPRESPONSE']._serialized_end=955
+  _globals['_CLUSTERINFO']._serialized_end=254
+  _globals['_MAPWATCHREQUEST']._serialized_start=257
+  _globals['_MAPWATCHREQUEST']._serialized_end=439
+  _globals['_MAPWATCHRESPONSE']._serialized_start=441
+  _globals['_MAPWATCHRESPONSE']._serialized_end=554
+  _globals['_MAPOPREQUEST']._serialized_start=557
+  _globals['_MAPOPREQUEST']._serialized_end=877
+  _globals['_MAPOPRESPONSE']._serialized_start=879
+  _globals['_MAPOPRESPONSE']._serialized_end=1006
+  _globals['_MOVERESOURCESREQUEST']._serialized_start=1009
+  _globals['_MOVERESOURCESREQUEST']._serialized_end=1169
+  _globals['_MOVERESOURCESRESPONSE']._serialized_start=1171
+  _globals['_MOVERESOURCESRESPONSE']._serialized_end=1209
 # @@protoc_insertion_point(module_scope)

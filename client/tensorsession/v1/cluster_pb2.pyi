@@ -25,36 +25,42 @@ PARTITION_PHASE_CLOSED: PartitionPhase
 PARTITION_PHASE_DRAINED: PartitionPhase
 
 class ClusterInfo(_message.Message):
-    __slots__ = ("id", "shard", "addresses")
+    __slots__ = ("id", "shard", "addresses", "sizes")
     ID_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     id: str
     shard: int
     addresses: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., shard: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., shard: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MapWatchRequest(_message.Message):
-    __slots__ = ("map", "size", "phase", "timeout")
+    __slots__ = ("map", "size", "phase", "pass_turn", "timeout")
     MAP_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
+    PASS_TURN_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     map: _staging_map_pb2.MapRef
     size: int
     phase: PartitionPhase
+    pass_turn: bool
     timeout: _duration_pb2.Duration
-    def __init__(self, map: _Optional[_Union[_staging_map_pb2.MapRef, _Mapping]] = ..., size: _Optional[int] = ..., phase: _Optional[_Union[PartitionPhase, str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    def __init__(self, map: _Optional[_Union[_staging_map_pb2.MapRef, _Mapping]] = ..., size: _Optional[int] = ..., phase: _Optional[_Union[PartitionPhase, str]] = ..., pass_turn: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class MapWatchResponse(_message.Message):
-    __slots__ = ("size", "phase", "epoch")
+    __slots__ = ("size", "phase", "watched", "epoch")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     size: int
     phase: PartitionPhase
+    watched: bool
     epoch: int
-    def __init__(self, size: _Optional[int] = ..., phase: _Optional[_Union[PartitionPhase, str]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, size: _Optional[int] = ..., phase: _Optional[_Union[PartitionPhase, str]] = ..., watched: bool = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapOpRequest(_message.Message):
     __slots__ = ("map", "action", "ordered", "capacity", "memory_limit", "dtypes", "key", "indices", "values", "take_id", "call_id")
@@ -95,3 +101,23 @@ class MapOpResponse(_message.Message):
     durable: bool
     epoch: int
     def __init__(self, number: _Optional[int] = ..., values: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., take_id: _Optional[str] = ..., durable: bool = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class MoveResourcesRequest(_message.Message):
+    __slots__ = ("attempt", "sender", "offset", "piece", "call_id")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    attempt: int
+    sender: int
+    offset: int
+    piece: _tensor_pb2.TensorProto
+    call_id: _call_pb2.CallId
+    def __init__(self, attempt: _Optional[int] = ..., sender: _Optional[int] = ..., offset: _Optional[int] = ..., piece: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
+
+class MoveResourcesResponse(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...

@@ -12,7 +12,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ReplayRef(_message.Message):
-    __slots__ = ("name", "container", "capacity", "memory_limit", "sampler", "evict", "priority_exponent", "max_times_sampled", "min_size", "samples_per_insert", "tolerance", "seed", "compression", "durable", "spill", "partitioned", "route")
+    __slots__ = ("name", "container", "capacity", "memory_limit", "sampler", "evict", "priority_exponent", "max_times_sampled", "min_size", "samples_per_insert", "tolerance", "seed", "compression", "durable", "spill", "partitioned", "route", "resizes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class ReplayRef(_message.Message):
     SPILL_FIELD_NUMBER: _ClassVar[int]
     PARTITIONED_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
+    RESIZES_FIELD_NUMBER: _ClassVar[int]
     name: str
     container: str
     capacity: int
@@ -47,7 +48,8 @@ class ReplayRef(_message.Message):
     spill: bool
     partitioned: bool
     route: _staging_map_pb2.MapRoute
-    def __init__(self, name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sampler: _Optional[str] = ..., evict: _Optional[str] = ..., priority_exponent: _Optional[float] = ..., max_times_sampled: _Optional[int] = ..., min_size: _Optional[int] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., seed: _Optional[int] = ..., compression: _Optional[str] = ..., durable: bool = ..., spill: bool = ..., partitioned: bool = ..., route: _Optional[_Union[_staging_map_pb2.MapRoute, str]] = ...) -> None: ...
+    resizes: int
+    def __init__(self, name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., sampler: _Optional[str] = ..., evict: _Optional[str] = ..., priority_exponent: _Optional[float] = ..., max_times_sampled: _Optional[int] = ..., min_size: _Optional[int] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., seed: _Optional[int] = ..., compression: _Optional[str] = ..., durable: bool = ..., spill: bool = ..., partitioned: bool = ..., route: _Optional[_Union[_staging_map_pb2.MapRoute, str]] = ..., resizes: _Optional[int] = ...) -> None: ...
 
 class ReplayStats(_message.Message):
     __slots__ = ("buffer", "closed", "size", "held_bytes", "spilled_bytes", "total_added", "total_sampled", "total_evicted", "total_retired", "waiting_inserters", "waiting_samplers", "waiting_for", "fields")

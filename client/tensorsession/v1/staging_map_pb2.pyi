@@ -35,7 +35,7 @@ ITEM_FORM_TUPLE: ItemForm
 ITEM_FORM_DICT: ItemForm
 
 class MapRef(_message.Message):
-    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered", "durable", "partitioned", "route", "forwarded", "spill", "consumer_groups", "max_attempts", "dead_letter", "expire_after")
+    __slots__ = ("session_id", "shared_name", "container", "capacity", "memory_limit", "ordered", "durable", "partitioned", "route", "forwarded", "resizes", "spill", "consumer_groups", "max_attempts", "dead_letter", "expire_after")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SHARED_NAME_FIELD_NUMBER: _ClassVar[int]
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class MapRef(_message.Message):
     PARTITIONED_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     FORWARDED_FIELD_NUMBER: _ClassVar[int]
+    RESIZES_FIELD_NUMBER: _ClassVar[int]
     SPILL_FIELD_NUMBER: _ClassVar[int]
     CONSUMER_GROUPS_FIELD_NUMBER: _ClassVar[int]
     MAX_ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
@@ -61,12 +62,13 @@ class MapRef(_message.Message):
     partitioned: bool
     route: MapRoute
     forwarded: bool
+    resizes: int
     spill: bool
     consumer_groups: _containers.RepeatedScalarFieldContainer[str]
     max_attempts: int
     dead_letter: str
     expire_after: _duration_pb2.Duration
-    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ..., partitioned: bool = ..., route: _Optional[_Union[MapRoute, str]] = ..., forwarded: bool = ..., spill: bool = ..., consumer_groups: _Optional[_Iterable[str]] = ..., max_attempts: _Optional[int] = ..., dead_letter: _Optional[str] = ..., expire_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    def __init__(self, session_id: _Optional[str] = ..., shared_name: _Optional[str] = ..., container: _Optional[str] = ..., capacity: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ordered: bool = ..., durable: bool = ..., partitioned: bool = ..., route: _Optional[_Union[MapRoute, str]] = ..., forwarded: bool = ..., resizes: _Optional[int] = ..., spill: bool = ..., consumer_groups: _Optional[_Iterable[str]] = ..., max_attempts: _Optional[int] = ..., dead_letter: _Optional[str] = ..., expire_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class MapItem(_message.Message):
     __slots__ = ("key", "fields", "form", "structure")

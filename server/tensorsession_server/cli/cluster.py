@@ -1,4 +1,4 @@
-"""`tensorsession cluster up`, `status` and `down`."""
+"""`tensorsession cluster up`, `status`, `resize`, `drain` and `down`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import functools
 import itertools
 import os
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from tensorsession_server.cli.options import ADDRESS, FILE
+from tensorsession_server.cli.options import ADDRESS, FILE, TIME
 from tensorsession_server.cli.remote import keep_stdout_for_reports, report
 from tensorsession_server.cli.serve import serve, settings_from
 
 _MAX_SHARDS = 1000
+_FENCE_SECONDS = 15
 # Of the flags of `serve`, those that differ from shard to shard.
 _PER_SHARD = "listen", "direct_listen", "metrics_listen", "state_dir", "announce_as_json"
 
@@ -53,7 +55,7 @@ def up(context: click.Context, /, shards: int, address: str | None, as_json: boo
     own = {name: flags.pop(name) for name in ("advertise", "tls_ca", "tls_server_name")}
     _check(shards, own["advertise"], flags)
     ray_link.require_ray()
-    started = None
+    started, own["fence_seconds"] = None, _FENCE_SECONDS if address else None
     if not address:
         os.environ.update(local_ray.ENVIRONMENT)
         address = (local_ray.find() or (started := local_ray.start())).address
@@ -74,12 +76,16 @@ def _check(shards: int, advertise: Any, flags: dict[str, Any]) -> None:
     settings = settings_from(flags)
     for address in settings.addresses().values():
         settings.access.check_exposure(address)
-    for address in filter(None, (*settings.addresses().values(), advertise)):
-        if address.port + shards > 2**16:
-            raise click.UsageError(f"{shards} shards need more ports than follow {address}; choose a lower one")
     if advertise and not (advertise.port and settings.listen.port):
         raise click.UsageError("--advertise and --listen each need a port other than 0")
-    ports = [(flag, address.port) for flag, address in settings.addresses().items() if address.port]
+    _check_ports(shards, advertise, settings.addresses())
+
+
+def _check_ports(shards: int, advertise: Any, addresses: Mapping[str, Any]) -> None:
+    for address in filter(None, (*addresses.values(), advertise)):
+        if address.port + shards > 2**16:
+            raise click.UsageError(f"{shards} shards need more ports than follow {address}; choose a lower one")
+    ports = [(flag, address.port) for flag, address in addresses.items() if address and address.port]
     for (_, first), (flag, other) in itertools.combinations(ports, 2):
         if abs(first - other) < shards:
             raise click.UsageError(f"the shards listen on ports {first} to {first + shards - 1}; move {flag}")
@@ -110,7 +116,7 @@ def _start(context: click.Context, shards: int, own: dict[str, Any], flags: dict
         **own,
     )
     files = [flags[name] for name in ("tls_cert", "tls_key", "tls_client_ca")]
-    check = functools.partial(check_reachable, plan.membership(0), plan.working_directory, files)
+    check = functools.partial(check_reachable, plan.membership(0, shards, [shards]), plan.working_directory, files)
     deployment.start(plan, check if files[0] else None)
 
 
@@ -119,10 +125,58 @@ def _start(context: click.Context, shards: int, own: dict[str, Any], flags: dict
 @_json
 def status(address: str | None, as_json: bool) -> None:
     """Show each shard. It exits with 1 unless all serve."""
-    if not _connect(address):
-        raise click.ClickException("no cluster is up; start one with `tensorsession cluster up`, or pass --address")
+    _require_cluster(address)
     if not _show_status(as_json):
         raise SystemExit(1)
+
+
+@cluster.command()
+@click.option("--shards", type=click.IntRange(1, _MAX_SHARDS), required=True, metavar="COUNT", help="How many.")
+@click.option(
+    "--take-timeout",
+    type=TIME,
+    default="10s",
+    show_default=True,
+    help="How long the takes on maps that move may go on, before their items go back.",
+)
+@click.option("--force", is_flag=True, help="End the sessions of shards that leave, and drop what cannot be moved.")
+@_address
+@_json
+def resize(shards: int, take_timeout: float, force: bool, address: str | None, as_json: bool) -> None:
+    """Change the number of shards, while clients run.
+
+    Calls on what moves wait meanwhile. If it is interrupted, run it again. A shard that leaves gives up its maps at
+    once, and runs on for as long as it has sessions.
+    """
+    _require_cluster(address)
+    from tensorsession_server.cluster import coordinator, deployment
+
+    members = deployment.RayMembers()
+    _check_ports(shards, members.plan.advertise, members.plan.addresses())
+    say = functools.partial(click.echo, err=True)
+    done = coordinator.resize(members, shards, take_timeout=take_timeout, force=force, say=say)
+    text = f"The cluster has {shards} shards" + f", and had {done.before}" * (done.before != shards)
+    if done.leaving:
+        text += (
+            f". Shard {done.leaving[-1]} has no maps now, but still runs, because {done.cause}; run this again later "
+            "to stop it, or pass --force"
+        )
+    report(as_json, {"shards": shards, "before": done.before, "leaving": done.leaving}, text)
+
+
+@cluster.command()
+@_address
+@_json
+def drain(address: str | None, as_json: bool) -> None:
+    """Stop the shards of this node, which save their state, before the node's container stops.
+
+    Ray starts them on other nodes once this one has stopped, or here again after a minute.
+    """
+    _require_cluster(address)
+    from tensorsession_server.cluster import deployment
+
+    saved = deployment.drain_this_node()
+    _report_stop(as_json, len(saved), [shard for shard in saved if not saved[shard]], "This node has no shards")
 
 
 @cluster.command()
@@ -137,9 +191,18 @@ def down(address: str | None, as_json: bool) -> None:
         unsaved = deployment.stop()
     if not address:
         _stop_local_ray()
-    report(as_json, {"stopped": count, "unsaved": unsaved}, f"Stopped {count} shards" if count else "No cluster is up")
+    _report_stop(as_json, count, unsaved, "No cluster is up")
+
+
+def _report_stop(as_json: bool, count: int, unsaved: list[int], if_none: str) -> None:
+    report(as_json, {"stopped": count, "unsaved": unsaved}, f"Stopped {count} shards" if count else if_none)
     if unsaved:
         raise click.ClickException(f"shard {', '.join(map(str, unsaved))} was down, or did not save a last snapshot")
+
+
+def _require_cluster(address: str | None) -> None:
+    if not _connect(address):
+        raise click.ClickException("no cluster is up; start one with `tensorsession cluster up`, or pass --address")
 
 
 def _connect(address: str | None) -> int:
@@ -181,4 +244,4 @@ def _show_status(as_json: bool) -> bool:
 
     shards = deployment.status()
     report(as_json, {"shards": shards}, "\n".join(shard_lines(shards)))
-    return all(shard["state"] == "serving" for shard in shards)
+    return all(shard["state"] in ("serving", "leaving") for shard in shards)

@@ -1,27 +1,33 @@
 """`tensorsession shard`, which a shard's actor runs: `serve`, told by lines of JSON on standard input where it belongs.
 
-The first line is its `Membership`, and each later one is the list of all the shards' addresses.
+The first line is its `Membership`. Each later one is the list of all the shards' addresses, or a step of a resize,
+whose outcome it prints. It stops in good order when the input ends.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
+import logging
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from tensorsession.errors import Error
 from tensorsession_server.cli.serve import serve, settings_from
 
 if TYPE_CHECKING:
     from tensorsession_server.cluster.member import Member
 
-_ORPHAN_SECONDS = 60
+_STOP_SECONDS = 600
 
 
 @click.command(hidden=True, params=serve.params)
@@ -33,17 +39,33 @@ def shard(**flags: Any) -> None:
     # Not sys.stdin, whose lock a thread would hold as the interpreter exits.
     lines = open(sys.stdin.fileno(), closefd=False)  # noqa: SIM115
     membership = Membership(**json.loads(lines.readline()))
-    member = Member(membership, membership.tls(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"]))
+    tls = membership.tls(flags["tls_cert"], flags["tls_key"], flags["tls_client_ca"])
+    member = Member(membership, tls, flags["state_dir"])
     if flags["state_dir"]:
-        label = layout.Label(membership.cluster_id, membership.shard, membership.count)
-        flags["state_dir"] = str(layout.own_folder(flags["state_dir"], label))
+        flags["state_dir"] = str(layout.folder_of(flags["state_dir"], membership.shard))
     threading.Thread(target=_follow_input, args=(lines, member), daemon=True).start()
     run_server(settings_from(flags), member)
 
 
 def _follow_input(lines: Iterable[str], member: Member) -> None:
-    for line in lines:
-        member.directory.addresses = json.loads(line)
-    os.kill(os.getpid(), signal.SIGTERM)  # the actor has died, and its successor needs the port and the directory
-    time.sleep(_ORPHAN_SECONDS)
+    for news in map(json.loads, lines):
+        if isinstance(news, list):
+            member.directory.addresses = news
+        else:
+            member.perform(news["step"]).add_done_callback(functools.partial(_answer, news["number"]))
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_STOP_SECONDS)  # its successor needs the port and the directory
     os._exit(1)
+
+
+def _answer(number: int, outcome: Future[dict[str, Any]]) -> None:
+    answer: dict[str, Any] = {"number": number}
+    try:
+        answer["report"] = outcome.result()
+    except Error as error:
+        answer["error"] = type(error).__name__, error.message
+    except Exception as error:
+        logging.getLogger(__name__).exception("a step of a resize failed")
+        answer["error"] = "Internal", repr(error)
+    with contextlib.suppress(OSError):  # the actor has died
+        os.write(sys.stdout.fileno(), json.dumps(answer).encode() + b"\n")

@@ -57,7 +57,7 @@ def as_json(value: Any) -> Any:
     if isinstance(value, m.MapField):
         return {"name": value.name, "dtype": dtype_name(FROM_WIRE[value.dtype]), "shape": as_json(value.shape)}
     if isinstance(value, m.ReplayRef):
-        return {name: getattr(value, name) for name in value.__struct_fields__ if name != "route"}
+        return {name: getattr(value, name) for name in value.__struct_fields__ if name not in ("route", "resizes")}
     if isinstance(value, m.Message):
         return {name: as_json(getattr(value, name)) for name in value.__struct_fields__}
     return [as_json(each) for each in value] if isinstance(value, list | tuple) else value

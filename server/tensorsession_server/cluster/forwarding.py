@@ -13,10 +13,9 @@ from msgspec.structs import astuple, replace
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import Array
 from tensorsession._protocol.methods import METHOD_OF, Route
-from tensorsession._protocol.placement import PARTITIONED, shard_of_session
+from tensorsession._protocol.placement import PARTITIONED, RESIZING, shard_of_session
 from tensorsession.errors import Aborted, FailedPrecondition
-from tensorsession_server.cluster.member import peers_of
-from tensorsession_server.cluster.peers import Peers
+from tensorsession_server.cluster.peers import Peers, peers_of
 from tensorsession_server.cluster.totals import widen
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import Serve, response_of, server_restarted
@@ -55,12 +54,14 @@ class Forwarder:
     def serve(self, call: Call) -> Any:
         route, request = call.method.route, call.request
         ref = request.map if isinstance(request, m.OnMap) else None
+        if ref and ref.route and isinstance(request, m.MapPutMany) and request.put_back:
+            return self._put_back(call, request)
         if route in (Route.HERE, Route.GRAPH_OP) or (ref and ref.route) or (call.call_id and call.call_id.withdraw):
             return self._serve_here(call)
         peers = peers_of(call.tenant)
         if isinstance(request, m.OnReplay):
             return self._serve_here(call) if request.buffer.route else _to_buffer(peers, call, request)
-        home = shard_of_session(call.session_id, peers.count)
+        home = shard_of_session(call.session_id, peers.members)
         if home is not None and home != peers.index:
             return _to_session(peers, home, call)
         if ref is not None and ref.shared_name:
@@ -70,6 +71,17 @@ class Forwarder:
             if isinstance(taken, _TakenElsewhere):
                 return _end_take(peers, taken, call, request)
         return self._cover(peers, call) if route is Route.CLUSTER else self._serve_here(call)
+
+    async def _put_back(self, call: Call, request: m.MapPutMany) -> Any:
+        """A client undoes a pop where it made it, and the map may have moved since."""
+        try:
+            return await response_of(self._serve_here(call))
+        except FailedPrecondition as error:
+            if error.reason != RESIZING:
+                raise
+        with _passing_on(call, request):
+            unrouted = replace(request, map=replace(request.map, route=0, resizes=0))
+            return await peers_of(call.tenant).call_map(unrouted, None, lambda: None)
 
     async def _cover(self, peers: Peers, call: Call) -> Any:
         response = await response_of(self._serve_here(call))
@@ -84,7 +96,7 @@ class Forwarder:
             try:
                 return await response_of(self._serve_here(call))
             except FailedPrecondition as error:
-                if error.reason != PARTITIONED:  # which it became while this call waited
+                if error.reason not in (PARTITIONED, RESIZING):  # which came about while this call waited
                     raise
         check_names(ref.container, ref.shared_name)
         if call.session_id:

@@ -15,6 +15,7 @@ from tensorsession._protocol import messages as m
 from tensorsession._protocol.address import Address
 from tensorsession._protocol.credentials import Credentials
 from tensorsession._protocol.dtypes import TO_WIRE
+from tensorsession._protocol.placement import Placement
 from tensorsession._routing import takes
 from tensorsession._routing.batches import add_up as add_up
 from tensorsession._routing.maps import MapRouter
@@ -22,18 +23,17 @@ from tensorsession._routing.shards import Shards, all_answered
 from tensorsession._transport.background import Future
 from tensorsession._transport.call import Call
 from tensorsession._transport.dialer import Dialer
-from tensorsession._transport.directory import Directory as Directory
+from tensorsession._transport.directory import Directory
 from tensorsession._transport.drivers import Execution, Op, Together
 from tensorsession._transport.endpoint import Endpoint
 from tensorsession.errors import Cancelled, Error
 from tensorsession_server import jobs
+from tensorsession_server.cluster.position import Position
 from tensorsession_server.dispatch.dispatcher import stopping
 from tensorsession_server.resources.staging_map.ops import MapOp, MapOpResult
+from tensorsession_server.sessions.tenant import Tenant
 
 T = TypeVar("T")
-
-# Longer than Ray takes, by default, to find a node dead and restart its shards.
-_RECONNECT_SECONDS = 120
 
 
 def call_once(address: Address, credentials: Credentials, timeout: float) -> None:
@@ -46,21 +46,49 @@ def call_once(address: Address, credentials: Credentials, timeout: float) -> Non
         Execution().block(ask())
 
 
+class OwnDirectory(Directory):
+    """A shard is told the addresses and the placement, and takes no other shard's word for either."""
+
+    def __init__(self, cluster_id: str, members: int, position: Position) -> None:
+        self.id, self.addresses, self.position = cluster_id, [""] * members, position
+
+    @property
+    def placement(self) -> Placement:  # type: ignore[override]
+        return self.position.placement
+
+    def learn(self, info: m.ClusterInfo, lost_shard: int | None = None) -> None:
+        pass
+
+
 class Peers:
     """Those of one tenant."""
 
-    def __init__(self, directory: Directory, index: int, credentials: Credentials) -> None:
-        self.index, self.count = index, directory.count
+    def __init__(self, directory: OwnDirectory, credentials: Credentials) -> None:
+        self.index = directory.position.index
         self._directory = directory
-        self._shards = Shards(
-            Dialer(Address("", 0), "auto", credentials).to_shard(directory, index), _RECONNECT_SECONDS
-        )
+        self._shards = Shards(Dialer(Address("", 0), "auto", credentials).to_shard(directory, self.index), None)
         self._router = MapRouter(self._shards)
         self._carried: set[asyncio.Future[Any]] = set()
         self._stopping = False
 
+    @property
+    def placement(self) -> Placement:
+        return self._directory.placement
+
+    @property
+    def members(self) -> int:
+        """How many shards run, with those that are joining or leaving."""
+        return len(self._directory.addresses)
+
+    def owns(self, container: str, name: str) -> bool:
+        return self._directory.position.owns(container, name)
+
     def info(self) -> m.ClusterInfo:
-        return m.ClusterInfo(self._directory.id, self.index, self._directory.addresses)
+        """Until the first resize it lists no shard that is joining, as clients route by the number of addresses."""
+        directory, placement = self._directory, self.placement
+        if placement.resizes:
+            return m.ClusterInfo(directory.id, self.index, directory.addresses, placement.sizes)
+        return m.ClusterInfo(directory.id, self.index, directory.addresses[: placement.count])
 
     def stop_waiting(self) -> None:
         """Ends the calls that wait on other shards, as the drain does those that wait here."""
@@ -85,7 +113,7 @@ class Peers:
         return await self._carry(_step(self._shards.ask_others(self.index, request)))  # type: ignore[no-any-return]
 
     async def call_others(self, request: m.Message) -> None:
-        calls = {shard: self._shards.call(shard, request) for shard in range(self.count) if shard != self.index}
+        calls = {shard: self._shards.call(shard, request) for shard in range(self.members) if shard != self.index}
         all_answered(await self._carry(_step(Together(calls))))
 
     async def on_take(self, request: m.MapCommit | m.MapRenewTake, timeout: float | None = None) -> None:
@@ -166,6 +194,11 @@ class Peers:
             raise
         finally:
             self._carried.discard(job)
+
+
+def peers_of(tenant: Tenant) -> Peers:
+    assert isinstance(tenant.containers.shard, Peers)
+    return tenant.containers.shard
 
 
 def _step(step: Together) -> Op[Any]:

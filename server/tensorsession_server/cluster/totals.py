@@ -90,19 +90,18 @@ async def _snapshots(peers: Peers, request: m.Snapshot, response: object) -> Non
 async def _reset(peers: Peers, request: MasterResetRequest, response: object) -> None:
     """Of a container's state, maps and replay buffers are the cluster's. A shard's other resources are its own."""
     containers = {container or DEFAULT_CONTAINER for container in request.container or [""]}
-    for shard in range(peers.count):
+    route: Any = {"route": MAP_ROUTE_PARTITION, "resizes": peers.placement.resizes}
+    for shard in range(peers.placement.count):
         found = shard != peers.index
         while found:
             listed = (await peers.call(shard, m.GetStats(this_shard=True))).maps
             doomed = [stats for stats in listed if stats.container in containers]
             for stats in doomed:
-                await peers.call(
-                    shard, m.MapDelete(m.MapRef(stats.shared_name, stats.container, route=MAP_ROUTE_PARTITION))
-                )
+                await peers.call(shard, m.MapDelete(m.MapRef(stats.shared_name, stats.container, **route)))
             found = bool(doomed) and len(listed) == MAX_MAPS_IN_STATS
         listing = await peers.call(shard, m.ListResources(MAX_LIMIT, this_shard=True))
         for ref in [stats.buffer for stats in listing.replay_buffers if stats.buffer.container in containers]:
-            await peers.call(shard, m.ReplayDelete(m.ReplayRef(ref.name, ref.container, route=MAP_ROUTE_PARTITION)))
+            await peers.call(shard, m.ReplayDelete(m.ReplayRef(ref.name, ref.container, **route)))
 
 
 _WIDENINGS: dict[type, Callable[[Peers, Any, Any], Coroutine[Any, Any, None]]] = {

@@ -15,7 +15,7 @@ from tensorsession._protocol.methods import Route
 from tensorsession._protocol.payloads import Payloads
 from tensorsession.errors import Error, SessionRestored
 from tensorsession_server.dispatch.call import Call
-from tensorsession_server.dispatch.dispatcher import cancelled, handle, server_restarted
+from tensorsession_server.dispatch.dispatcher import Serve, cancelled, server_restarted
 from tensorsession_server.dispatch.handlers.maps import popped_response
 from tensorsession_server.resources.replay_buffer.names import find_buffer
 from tensorsession_server.resources.staging_map.names import find_maps
@@ -24,8 +24,9 @@ from tensorsession_server.sessions.session import Session
 
 
 class StoredCalls:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, handle: Serve) -> None:
         self._storage = storage
+        self._handle = handle
 
     async def serve(self, call: Call) -> Any:
         storage, tenant, call_id = self._storage, call.tenant, call.call_id
@@ -43,7 +44,7 @@ class StoredCalls:
                 "lost nothing. This call did not run, and the next will"
             )
         try:
-            response = handle(call)
+            response = self._handle(call)
             if type(response) is CoroutineType:
                 storage.running.add(call)
                 response = await response

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from tensorsession._protocol.messages import ClusterInfo, Message
+from tensorsession._protocol.placement import Placement
 from tensorsession_server.resources.staging_map.ops import MapOp, MapOpResult
 
 
@@ -12,7 +13,12 @@ class Shard(Protocol):
     """This server's place among the shards, and one tenant's way to the others."""
 
     index: int
-    count: int
+
+    @property
+    def placement(self) -> Placement: ...
+
+    def owns(self, container: str, name: str) -> bool:
+        """Whether it is the owner of that map or buffer, and no resize is moving it."""
 
     def info(self) -> ClusterInfo: ...
 

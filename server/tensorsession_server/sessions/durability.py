@@ -41,7 +41,10 @@ class Storage(Protocol):
 
     def session_ended(self, session: Session) -> None: ...
 
-    def make_durable(self, tenant: Tenant, container: str, name: str, resource: StagingMap | Journaled) -> None: ...
+    def make_durable(
+        self, tenant: Tenant, container: str, name: str, resource: StagingMap | Journaled, *, moved: bool = False
+    ) -> None:
+        """One that was `moved` from another shard has had no call here, whatever it holds."""
 
     def keep_reply(self, tenant: Tenant, call_id: CallId, reply: StoredReply) -> None:
         """It commits with the changes that were made in this step of the event loop."""

@@ -8,6 +8,7 @@ import fcntl
 import logging
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,15 +115,22 @@ def _lock(path: Path) -> None:
 
 
 class StateDirectory:
-    """The `Storage` of a host that serves nobody yet. Call `start` next."""
+    """The `Storage` of a host that serves nobody yet. Call `start` next.
 
-    def __init__(self, directory: str, host: Host) -> None:
+    `fence` keeps out servers on other machines, and says whether it took the directory from one that fell silent.
+    """
+
+    def __init__(self, directory: str, host: Host, fence: Callable[[Path], bool] | None = None) -> None:
         path = Path(os.path.expanduser(directory))
         _lock(path)
+        taken_over = fence is not None and fence(path)
         records, recovered, snapshot, loader = load(path, host)
         with disk.writing(path / JOURNAL, _NOT_STARTED):
             disk.draft_of(snapshot.path).unlink(missing_ok=True)
             records.start()
+            if taken_over:  # that machine's cache may yet add to the ends of the files that it had open
+                records.leave_segment()
+                snapshot.leave_file()
         carried = recovered.records if isinstance(recovered, OldJournal) else {}
         taken = (*records.places, *carried, *(found.identity for found in recovered.maps.values()))
         self._journal = Journal(records, max(taken, default=0) + 1)
@@ -203,13 +211,16 @@ class StateDirectory:
             self._journal.pending.remove(self._session_records.pop(session.id))
             self._journal.flush()
 
-    def make_durable(self, tenant: Tenant, container: str, name: str, resource: StagingMap | Journaled) -> None:
+    def make_durable(
+        self, tenant: Tenant, container: str, name: str, resource: StagingMap | Journaled, *, moved: bool = False
+    ) -> None:
+        start = 0 if moved else self._history.start
         map_name, identity = MapName(tenant.name, resource.kind, container, name), next(self._journal.pending.numbers)
         if isinstance(resource, Journaled):
-            self._keep(map_name, resource, identity, self._history.start if resource.was_used else 0, None)
+            self._keep(map_name, resource, identity, start if resource.was_used else 0, None)
             return
         was_used = resource.total_put or resource.incomplete or resource.closed
-        self._durable(map_name, resource, identity, self._history.start if was_used else 0).take_over()
+        self._durable(map_name, resource, identity, start if was_used else 0).take_over()
 
     def keep_reply(self, tenant: Tenant, call_id: CallId, reply: StoredReply) -> None:
         self._calls_of(tenant.name).keep(call_id, reply, self._history.start)

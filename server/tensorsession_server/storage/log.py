@@ -112,6 +112,10 @@ class Log:
             self._has_reserve = (self._directory / RESERVE).stat().st_size >= _RESERVE_BYTES
         self._renew_reserve()
 
+    def leave_segment(self) -> None:
+        """Whatever is written after the end of the last segment will not count."""
+        self._begin_segment()
+
     def room(self) -> int:
         """The bytes by which the state may grow. What is beyond them is kept for the commits that make it shrink."""
         return self._free_bytes() - _MARGIN_BYTES - (0 if self._has_reserve else _RESERVE_BYTES)

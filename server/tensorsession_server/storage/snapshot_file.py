@@ -66,6 +66,10 @@ class SnapshotFile:
         places = self._append(old, records()) if old else self._replace(records())
         self.places = reused | {number: place for number, place in places.items() if number >= LEAST_TOKEN}
 
+    def leave_file(self) -> None:
+        """The next snapshot goes to a new one."""
+        self._segment = None
+
     def _is_in_place(self) -> bool:
         """Somebody may have moved it away, or put another there."""
         assert self._segment is not None

@@ -1,9 +1,10 @@
-"""The private calls on maps that only a cluster needs."""
+"""The private calls that only a cluster needs."""
 
 from __future__ import annotations
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import dtype_from_wire
+from tensorsession.errors import FailedPrecondition
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_WHOLE
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
@@ -22,8 +23,10 @@ from tensorsession_server.resources.staging_map.ops import MapOp, apply, begin_u
 async def watch(call: Call, request: m.MapWatch) -> m.PartitionState:
     partition = open_partition(call.tenant.containers, request.map.container, request.map.shared_name)
     open_ref(call, request.map)  # for the settings that it states
+    if request.pass_turn:
+        partition.pass_turn()
     await partition.watch(request.size, request.phase, call.timeout)
-    return m.PartitionState(partition.store.size, partition.phase)
+    return m.PartitionState(partition.store.size, partition.phase, partition.watched)
 
 
 @handles(m.MapOp)
@@ -49,3 +52,9 @@ async def map_op(call: Call, request: m.MapOp) -> m.MapOpResult:
         result = await apply(staging, op)
     durable = op.unstages and staging.journal is not None
     return m.MapOpResult(result.number, [*map(call.output, result.values)], call.take_id, durable)
+
+
+@handles(m.MoveResources)
+def move_resources(call: Call, request: m.MoveResources) -> m.Done:
+    """A shard answers it before it gets here."""
+    raise FailedPrecondition("this server is not a shard of a cluster")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorsession._protocol.placement import PARTITIONED
+from tensorsession._protocol.placement import PARTITIONED, RESIZING
 from tensorsession.errors import FailedPrecondition, InvalidArgument
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.registry import AnyArray, DType, Index, kernel
@@ -27,7 +27,7 @@ async def _perform_on_its_shard(context: Context, container: str, name: str, op:
         try:
             result = await apply(staging, op)
         except FailedPrecondition as error:
-            if error.reason != PARTITIONED:  # which it became while this op waited
+            if error.reason not in (PARTITIONED, RESIZING):  # which came about while this op waited
                 raise
         else:
             if staging.journal is not None:  # a graph sees no change to a durable map that a crash could undo

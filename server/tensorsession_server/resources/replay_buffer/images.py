@@ -46,14 +46,19 @@ def document_of(contents: Contents, stated: dict[str, Any], keys: Array | None) 
 
 def fill(contents: Contents, documents: Sequence[Document], pages: Iterable[tuple[Chunk, Any]]) -> None:
     """It is empty, and has its settings. Each of `pages` is a chunk and its label."""
-    last, table = documents[-1], contents.table
+    last = documents[-1]
     contents.counts = msgspec.convert(last["counts"], Counts)
     contents.random.bit_generator.state = last["random"]
     if last["schema"] is not None:
         specs = fields.many(fields.row(fields.dtype, fields.shape))(last["schema"][1])
         contents.schema = Schema(layout_of(*last["schema"][0]), specs)
         fields.require(len(specs) == len(contents.schema.layout.names), "too few or too many fields")
-    items = _latest(documents)
+    append(contents, documents, pages)
+
+
+def append(contents: Contents, documents: Sequence[Document], pages: Iterable[tuple[Chunk, Any]]) -> None:
+    """Only their items, whose keys are above all that it has."""
+    items, table = _latest(documents), contents.table
     contents.make_room(len(items["keys"]))
     slots = table.append(items["keys"], items["priorities"])
     contents.check_priorities(items["priorities"])
@@ -61,7 +66,7 @@ def fill(contents: Contents, documents: Sequence[Document], pages: Iterable[tupl
     earlier, there = table.slots_of(items["after"])
     if (linked := there & (earlier < slots)).any():
         table.link(earlier[linked], slots[linked])
-    placed = 0
+    placed = table.size - len(slots)
     for chunk, label in pages:
         fields.require(
             isinstance(chunk, ColumnChunk) and contents.schema and contents.schema.fits(chunk), "a stray chunk"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import TO_WIRE
-from tensorsession._protocol.placement import REPLAY_KEY_BITS, shard_of_map
+from tensorsession._protocol.placement import REPLAY_KEY_BITS
 from tensorsession._protocol.stacks import MAX_LISTED_FIELDS
 from tensorsession.errors import FailedPrecondition, InvalidArgument
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_PARTITION, MAP_ROUTE_WHOLE
@@ -34,20 +34,31 @@ def open_buffer(containers: Containers, ref: m.ReplayRef) -> tuple[ReplayBuffer,
         )
     if buffer is None:
         in_force(stated)  # so that settings which are refused make no buffer
-        after_owner = (
-            0 if shard is None else (shard.index - shard_of_map(ref.container, ref.name, shard.count)) % shard.count
-        )
-        if after_owner and not ref.partitioned:
+        if shard is not None and not (ref.partitioned or shard.owns(ref.container, ref.name)):
             raise FailedPrecondition("another shard has this replay buffer; leave `route` out", "WRONG_SHARD")
         buffer = containers.find_or_create(
             ReplayBuffer, ref.container, ref.name, lambda: ReplayBuffer(containers, ref.container, ref.name)
         )
-        buffer.contents.counts.next_key = after_owner << REPLAY_KEY_BITS
+    if ref.partitioned and "partitioned" not in buffer.stated:
+        number_partition(containers, buffer, ref.container, ref.name)
     changed = buffer.state_settings(stated)
     outdated = ref.route == MAP_ROUTE_WHOLE or (ref.route == MAP_ROUTE_PARTITION and len(stated) < len(buffer.stated))
     if outdated and shard is not None and buffer.contents.settings.partitioned:
         raise buffer.rerouted()
     return buffer, is_new or changed
+
+
+def number_partition(containers: Containers, buffer: ReplayBuffer, container: str, name: str) -> None:
+    """Makes its keys say which shard has them. They skip those of any earlier shard that had the same number."""
+    shard, counts = containers.shard, buffer.contents.counts
+    if shard is not None and (number := shard.placement.partition_on(shard.index, container, name)):
+        if counts.added:
+            raise FailedPrecondition(
+                f"{buffer.label} has had items, so it cannot be partitioned in a cluster that has been resized; state "
+                "partitioned=True before the first add, or delete the buffer first",
+                "REPLAY_SETTINGS_DIFFER",
+            )
+        counts.next_key = number << REPLAY_KEY_BITS | shard.placement.resizes % 256 << REPLAY_KEY_BITS - 8
 
 
 def describe_buffer(

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from tensorsession._protocol.dtypes import TO_WIRE
 from tensorsession._protocol.messages import MapField, MapStats
-from tensorsession._protocol.placement import NO_PARTITION, PARTITIONED, shard_of_map
+from tensorsession._protocol.placement import NO_PARTITION, PARTITIONED
 from tensorsession._protocol.stacks import MAX_LISTED_FIELDS, merged_fields
 from tensorsession.errors import FailedPrecondition
 from tensorsession_server.memory.chunks import ColumnChunk
@@ -44,8 +44,7 @@ def is_whole_here(containers: Containers, container: str, name: str) -> bool:
     shard = containers.shard
     if shard is None:
         return True
-    owned = shard_of_map(container, name, shard.count) == shard.index
-    return owned and containers.find(Partition, container, name) is None
+    return shard.owns(container, name) and containers.find(Partition, container, name) is None
 
 
 def require_whole_here(containers: Containers, container: str, name: str) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorsession._protocol.dtypes import Array
-from tensorsession._protocol.placement import first_key_of_shard, first_keys_of_shard
+from tensorsession._protocol.placement import Placement
 from tensorsession.errors import DeadlineExceeded
 from tensorsession.v1 import cluster_pb2 as pb
 from tensorsession_server.memory.ledger import Account
@@ -20,6 +20,10 @@ from tensorsession_server.resources.staging_map.puts import check_count
 from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.waiting import WaitingRoom, WaitQueue
 
+if TYPE_CHECKING:
+    from tensorsession_server.resources.shard import Shard
+
+_KEYS_AHEAD = 256
 # A watcher that was woken for an item has this long to claim it, before the next is woken.
 _TURN_SECONDS = 0.02
 
@@ -34,7 +38,9 @@ class Partition(StagingMap, kind="partition", noun="map"):
 
     def __init__(self, label: str, account: Account, room: WaitingRoom) -> None:
         super().__init__(label, account, room)
-        self._shard, self._shards = 0, 1
+        self._shard: Shard | None = None
+        self._keys_ahead: list[int] = []  # its next keys by `_keys_placed_by`, the least last
+        self._keys_placed_by: Placement | None = None
         self._watchers: WaitQueue[Watch, Any] = WaitQueue(room, lambda: None)
         self._wakes_due = 0
         self._next_turn: asyncio.TimerHandle | None = None
@@ -42,8 +48,7 @@ class Partition(StagingMap, kind="partition", noun="map"):
     @classmethod
     def named(cls, containers: Containers, container: str, name: str) -> Partition:
         partition = super().named(containers, container, name)
-        if containers.shard is not None:
-            partition._shard, partition._shards = containers.shard.index, containers.shard.count
+        partition._shard = containers.shard
         return partition
 
     @property
@@ -52,6 +57,15 @@ class Partition(StagingMap, kind="partition", noun="map"):
             return pb.PARTITION_PHASE_CLOSED if self.store.size or self.store.taken else pb.PARTITION_PHASE_DRAINED
         jammed = self._producers and not (self.store.taken or self.incomplete)
         return pb.PARTITION_PHASE_JAMMED if jammed else pb.PARTITION_PHASE_UNSPECIFIED
+
+    @property
+    def watched(self) -> bool:
+        return bool(self._watchers)
+
+    def pass_turn(self) -> None:
+        """Wakes a watcher in place of one that did not come."""
+        self._wakes_due += 1
+        self._settle()
 
     async def watch(self, least: int, phase: int, timeout: float | None) -> None:
         """Returns when there are `least` items, in another phase, or after the timeout."""
@@ -77,15 +91,20 @@ class Partition(StagingMap, kind="partition", noun="map"):
     def count_waiters(self) -> tuple[int, int]:
         """A watcher waits on every shard, and is counted on one."""
         producers, consumers = super().count_waiters()
-        return producers, consumers + (len(self._watchers) if self._shard == 0 else 0)
+        return producers, consumers + (0 if self._shard and self._shard.index else len(self._watchers))
 
     def _next_key(self) -> int:
-        key = first_key_of_shard(self.next_key, self._shard, self._shards)
-        self.next_key = key + 1
-        return key
+        assert self._shard is not None
+        ahead, placement = self._keys_ahead, self._shard.placement
+        if not ahead or ahead[-1] < self.next_key or placement is not self._keys_placed_by:
+            ahead[:] = placement.first_keys(self.next_key, self._shard.index, _KEYS_AHEAD)[::-1].tolist()
+            self._keys_placed_by = placement
+        self.next_key = ahead[-1] + 1
+        return ahead.pop()
 
     def _next_keys(self, count: int) -> Array:
-        keys = first_keys_of_shard(self.next_key, self._shard, self._shards, count)
+        assert self._shard is not None
+        keys = self._shard.placement.first_keys(self.next_key, self._shard.index, count)
         self.next_key = int(keys[-1]) + 1
         return keys
 
@@ -105,5 +124,4 @@ class Partition(StagingMap, kind="partition", noun="map"):
 
     def _take_turn(self) -> None:
         self._next_turn = None
-        self._wakes_due += 1
-        self._settle()
+        self.pass_turn()
