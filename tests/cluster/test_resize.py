@@ -189,7 +189,7 @@ def test_a_pipeline_moves_together_with_its_groups_and_attempts(start_shards, tm
         cluster.start(1)
 
         assert {"prompts", "scores"} <= sizes_on(cluster.servers[1]).keys()
-        with prompts.take(4, min_count=1, consumer_group="log") as items:
+        with prompts.take(consumer_group="log", timeout=0) as items:
             assert [key for key, _ in items] == [3]
         attempts = {}
         while len(attempts) < 3:

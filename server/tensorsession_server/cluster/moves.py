@@ -69,7 +69,7 @@ def check_stays_whole(tenant: Tenant, after: Placement) -> None:
         if letters and after.shard_of_map(container, letters) != after.shard_of_map(container, name):
             raise FailedPrecondition(
                 f"the resize would part {label_of(container, name)} from its dead_letter map, so it was called off; "
-                f"delete the map, and when you make it again, {ONE_SHARD}"
+                f"delete the map first. Next time, {ONE_SHARD}"
             )
 
 

@@ -150,7 +150,8 @@ class Resizer:
         return {"kept_by": None}
 
     async def _receive(self, call: Call, request: m.MoveResources) -> m.Done:
-        if not request.attempt or request.attempt != self._label.attempt:
+        is_leaving = self._position.placement.count <= request.sender < peers_of(call.tenant).members
+        if request.attempt != self._label.attempt or not (self._position.paused or is_leaving):
             raise Aborted("this shard is not at that attempt to resize the cluster")
         self._transfers.receive(call.tenant, request)
         if request.piece is None:

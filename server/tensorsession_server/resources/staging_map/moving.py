@@ -51,8 +51,8 @@ def share_of(document: Document, chosen: Choice) -> Document:
 
 def emptied(document: Document) -> Document:
     """The stored map, with its settings alone."""
-    zeros: Any = dict.fromkeys(_COUNTS, 0)
-    return document | {"map": MapImage.read(document["map"])._replace(**zeros), "entries": []}
+    row = [0 if name in _COUNTS else value for name, value in zip(MapImage._fields, document["map"], strict=True)]
+    return document | {"map": row, "entries": []}
 
 
 def join(staging: StagingMap, document: Document, source: Source) -> None:
