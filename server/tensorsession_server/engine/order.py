@@ -11,6 +11,7 @@ from heapq import heappop, heappush
 from typing import TYPE_CHECKING
 
 from tensorsession_server.engine.operations import KernelCall
+from tensorsession_server.kernels.arrays import INT32
 
 if TYPE_CHECKING:
     from tensorsession_server.engine.program import Step
@@ -74,7 +75,8 @@ def _counter_steps(steps: Sequence[Step], names: Iterable[str]) -> set[Step]:
     """The steps that advance a scalar variable from itself and constants, if another write depends on that variable.
 
     In TensorFlow such a short chain usually wins its race with the variable's other readers. BERT's optimizer has one,
-    so its learning rate is that of the step after. A resource variable's wins only if it was built after them.
+    so its learning rate is that of the step after. That of a resource variable, or of an int32 one, wins only if it
+    reads the variable with a node that was built after them.
     """
     if not any(step.operation.op in _COUNTING for step in steps):
         return set()
@@ -97,14 +99,33 @@ def _counter_steps(steps: Sequence[Step], names: Iterable[str]) -> set[Step]:
         return set()
     written_from = _ancestors(steps, {step for step in steps if step.operation.writes} - updates.keys(), updates)
     counting = _ancestors(steps, {update for update, counter in updates.items() if counter in written_from}, ())
-    reads = {step.node.name: step for step in steps if step.operation.op == "ReadVariableOp" and not step.after}
-    last_reads = {read.inputs[0]: read for name in names if (read := reads.get(name))} if counting and reads else {}
+    if not counting:
+        return set()
+    last_readers = _last_readers(steps, set(updates.values()), names)
     winners = {
         update
         for update in counting.intersection(updates)
-        if update.operation.op != "AssignVariableOp" or last_reads.get(update.inputs[0]) in counting
+        if _always_wins(updates[update]) or last_readers.get(updates[update]) in counting
     }
     return _ancestors(steps, winners, ())
+
+
+def _always_wins(counter: Step) -> bool:
+    assert isinstance(counter.operation, KernelCall)
+    return counter.operation.op != "VarHandleOp" and counter.operation.keywords["dtype"] != INT32
+
+
+def _last_readers(steps: Sequence[Step], counters: set[Step], names: Iterable[str]) -> dict[Step, Step]:
+    """For each counter, the last to be built of the steps that read it and wait for nothing."""
+    sources = {counter.outputs[0]: counter for counter in counters}
+    readers: dict[str, list[tuple[Step, Step]]] = {}
+    for step in steps:
+        read = [sources[slot] for slot in step.inputs if slot in sources]
+        if read and step.operation.op == "Identity":
+            sources[step.outputs[0]] = read[0]
+        elif read and not (step.after or step.operation.writes):
+            readers[step.node.name] = [(counter, step) for counter in read]
+    return dict(pair for name in names for pair in readers.get(name, ()))
 
 
 def _ancestors(steps: Sequence[Step], found: set[Step], barriers: Iterable[Step]) -> set[Step]:
