@@ -160,7 +160,10 @@ def test_a_loop_cannot_push_what_a_list_refuses(remote):
 
 
 def test_a_loop_that_pushes_without_end_meets_the_memory_limit(start_server):
-    with tf.Graph().as_default(), tf.Session(f"grpc://{start_server('--max-session-memory', '32MiB').target}") as remote:
+    with (
+        tf.Graph().as_default(),
+        tf.Session(f"grpc://{start_server('--max-session-memory', '32MiB').target}") as remote,
+    ):
         for width in (1000, 100_000):
             first = list_ops.empty_tensor_list([width], tf.int32)
             items = pushing(10**9, lambda index, width=width: tf.fill([width], index), first)

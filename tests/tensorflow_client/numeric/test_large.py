@@ -18,7 +18,12 @@ def with_gradients(output, *inputs):
 
 @pytest.mark.parametrize(
     ("x", "y"),
-    [((301, 200), (200, 250)), ((90, 300), (300, 707)), ((5, 100, 130), (5, 130, 210)), ((1, 9, 99, 130), (3, 1, 130, 70))],
+    [
+        ((301, 200), (200, 250)),
+        ((90, 300), (300, 707)),
+        ((5, 100, 130), (5, 130, 210)),
+        ((1, 9, 99, 130), (3, 1, 130, 70)),
+    ],
 )
 def test_products(both, x, y):
     x, y = whole(*x), whole(*y)
@@ -32,7 +37,9 @@ def test_sums_over_any_axes(both, shape):
     both.same([tf.reduce_sum(each, some) for some in axes for each in (x, tf.transpose(x))])
 
 
-@pytest.mark.parametrize(("size", "stride", "padding"), [(1, 1, "SAME"), (3, 1, "SAME"), (4, 1, "VALID"), (3, 2, "SAME")])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(1, 1, "SAME"), (3, 1, "SAME"), (4, 1, "VALID"), (3, 2, "SAME")]
+)
 def test_convolutions_and_pooling(both, size, stride, padding):
     image, strides = whole(3, 72, 60, 24), [1, stride, stride, 1]
     dense, depthwise = whole(size, size, 24, 40), whole(size, size, 24, 1)

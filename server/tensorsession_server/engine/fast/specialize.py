@@ -346,8 +346,7 @@ class _Writer:
             text = f"[{{out}}] = {{1}}(run, {call}, ({operands}))"
         used = [constant(operation.function), constant(operation.charged), *inputs, *references]
         self._write(text, used, outputs, needs_loop=True, can_resume=not operation.stateful)
-        if operation.stateful:
-            self._read_again()
+        self._read_again()
         return outputs
 
     def _share(self, variables: Sequence[Variable]) -> None:
