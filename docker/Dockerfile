@@ -1,4 +1,5 @@
 # From the repository's root: docker build -f docker/Dockerfile -t tensorsession .
+# With --target onnx, the image can run ONNX models too.
 
 FROM debian:trixie-slim AS python
 # hadolint ignore=DL3008
@@ -18,11 +19,14 @@ RUN python3 -m venv --without-pip /opt/tensorsession \
  && python3 -m pip --python /opt/tensorsession/bin/python install --no-cache-dir --only-binary :all: . \
  && rm -rf /opt/tensorsession/lib/python3*/site-packages/numpy/*/tests
 
-FROM python
+FROM build AS build-onnx
+RUN python3 -m pip --python /opt/tensorsession/bin/python install --no-cache-dir --only-binary :all: '.[onnx]' \
+ && rm -rf /opt/tensorsession/lib/python3*/site-packages/onnx/backend/test
+
+FROM python AS runtime
 LABEL org.opencontainers.image.title="tensorsession" \
       org.opencontainers.image.description="A remote tensor session server over gRPC" \
       org.opencontainers.image.licenses="Apache-2.0"
-COPY --from=build /opt/tensorsession /opt/tensorsession
 # Group 0 may write too, for platforms that pick a user id of their own.
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin tensorsession \
  && install --directory --owner 10001 --group 0 --mode 0770 /data
@@ -42,3 +46,10 @@ HEALTHCHECK --interval=15s --timeout=10s --start-period=2m CMD ["tensorsession",
 # No shell in between, so that SIGTERM reaches the server, which drains and saves its state.
 ENTRYPOINT ["tensorsession"]
 CMD ["serve"]
+
+FROM runtime AS onnx
+COPY --from=build-onnx /opt/tensorsession /opt/tensorsession
+
+# The last stage is the default target.
+FROM runtime
+COPY --from=build /opt/tensorsession /opt/tensorsession

@@ -44,5 +44,10 @@ jobs:
         run: |
           docker compose stop
           test "$(docker inspect --format '{{.State.ExitCode}}' "$(docker compose ps --all --quiet server)")" = 0
+      - name: The target onnx has ONNX Runtime
+        run: |
+          docker build --file docker/Dockerfile --target onnx --tag tensorsession:onnx .
+          docker run --rm --read-only --entrypoint python tensorsession:onnx \
+            -m tensorsession_server.models.worker --try CPUExecutionProvider
       - if: failure()
         run: docker compose logs

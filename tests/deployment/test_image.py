@@ -24,7 +24,7 @@ SERVER_IP, CLIENT_IP = "192.0.2.1", "192.0.2.2"  # on a link between two namespa
 
 
 @pytest.fixture(scope="module")
-def image():
+def targets():
     require("debootstrap", "ip", "unshare", "setpriv")
     return build(TOOLS / "image")
 
@@ -48,8 +48,8 @@ def hosts():
 
 
 @pytest.fixture
-def container(image, hosts, tmp_path):
-    container = Container(image, hosts[0], tmp_path / "volume")
+def container(request, targets, hosts, tmp_path):
+    container = Container(targets[getattr(request, "param", "")], hosts[0], tmp_path / "volume")
     yield container
     container.kill()
 
@@ -106,4 +106,18 @@ def test_a_sidecar_gets_the_lane_by_sharing_the_network_alone(container, wait_un
 
     assert sidecar.stdout == f"local {2.0**22} True\n", sidecar.stderr
     assert json.loads(listing.stdout), listing.stderr
+    stop(container)
+
+
+@pytest.mark.parametrize("container", ["onnx"], indirect=True)
+def test_the_onnx_target_runs_a_model_with_a_read_only_root(container, wait_until):
+    start(container, wait_until)
+    text = '<ir_version: 9, opset_import: ["" : 20]> negate (float[N] x) => (float[N] y) { y = Neg(x) }'
+    program = (
+        "import numpy as np, onnx, tensorsession as ts; s = ts.connect('localhost:8470'); "
+        f"model = s.load_model(onnx.parser.parse_model({text!r}).SerializeToString(), max_batch=8); "
+        "print(s.run([model(x=np.ones(2**20))['y']]).outputs[0].sum().item())"
+    )
+    sidecar = container.run("python", "-c", program)
+    assert sidecar.stdout == "-1048576.0\n", sidecar.stderr
     stop(container)

@@ -23,6 +23,7 @@ from support.onnx_models import (
     tensor,
     troublemaker,
 )
+from support.servers import run_cli
 from tensorsession import errors
 
 ACCUMULATOR, TROUBLEMAKER = accumulator().SerializeToString(), troublemaker().SerializeToString()
@@ -167,7 +168,7 @@ def test_settings_are_unset_until_stated_and_must_agree(session, other):
     assert (plain.stats().max_batch, plain.stats().max_delay) == (8, pytest.approx(1 / 300))
 
 
-def test_the_queue_is_bounded_and_is_in_the_metrics(start_server, wait_until):
+def test_the_queue_is_bounded_and_is_in_the_metrics_and_the_status_page(start_server, wait_until):
     server = start_server("--max-model-queue", 2, "--metrics-listen", "127.0.0.1:0")
     with ts.connect(server.target) as session:
         model = session.load_model(TROUBLEMAKER, shared_name="divide", max_batch=3, max_delay=UNTIL_FULL)
@@ -176,15 +177,17 @@ def test_the_queue_is_bounded_and_is_in_the_metrics(start_server, wait_until):
         with pytest.raises(errors.ResourceExhausted, match="--max-model-queue") as raised:
             session.run([model(a=[1], b=[1])["y"]])
         assert raised.value.reason == "MODEL_QUEUE_FULL"
-        assert re.search(r'model_waiting_calls\{model="divide",.*\} 2', fetch(server, "/metrics").text)
+        assert re.search(r'model_waiting_calls\{model="divide",.*\} 2', fetch(server, "metrics").text)
 
         calls[0].cancel()
         wait_until(lambda: model.stats().waiting_calls == 1)
         assert session.run([model(a=[8, 9], b=[1, 1])["y"]]).outputs[0].tolist() == [8, 9]
-        metrics = fetch(server, "/metrics").text
+        metrics = fetch(server, "metrics").text
         for name, value in {"batch_rows_count": 1, "batch_rows_sum": 3, "queue_seconds_count": 2, "version": 1}.items():
             assert re.search(rf'tensorsession_model_{name}\{{model="divide",.*\}} {value}\.0', metrics), name
         assert re.search(r'batch_rows_bucket\{le="2.0",.* 0.0\n.*batch_rows_bucket\{le="4.0",.* 1.0', metrics)
+        for shown in (fetch(server).text, run_cli("ls", "--server", server.target).stdout):
+            assert re.search(r"(?s)divide.*3\.0 of 3.*\d ms", shown)
 
 
 def test_coroutines_are_batched_too(server):

@@ -216,3 +216,20 @@ def test_check_looks_at_what_a_load_needs(directory, cases, tmp_path):
     assert check(directory / "v2", "--signature", "absent")[0] == 2
     shutil.copytree(directory / "v1", tmp_path / "v1", ignore=shutil.ignore_patterns("assets"))
     assert "lacks 'assets/words.txt'" in check(tmp_path / "v1")[1]
+
+
+def test_a_saved_model_is_batched_and_updated(session, other, directory, cases):
+    inputs, expected = cases["keras"]
+    model = session.load_model(name="keras", shared_name="scorer", max_batch=2, max_delay=1000)
+    calls = [session.submit(session.run, [model(images=row[None])["scores"]]) for row in inputs["images"]]
+    np.testing.assert_allclose([each.result(60).outputs[0][0] for each in calls], expected["scores"], atol=1e-5)
+    assert model.stats().total_batches == 1
+    with pytest.raises(errors.InvalidArgument, match="cannot replace the model"):
+        model.update(name="v2")
+
+    with pytest.raises(errors.InvalidArgument, match="no first axis"):
+        session.load_model(name="v2", signature="count", max_batch=2)
+    words, tripled = saved_models.write_v2(directory / "v2-tripled", scale=3.0)
+    learner, actor = (each.load_model(name="v2", shared_name="scaler") for each in (session, other))
+    assert learner.update(name="v2-tripled") == 2
+    np.testing.assert_array_equal(call(other, actor, **words)["scaled"], tripled["scaled"])

@@ -39,6 +39,7 @@ class Stage:
 
 
 def build(folder):
+    """Each stage by its name. The default target's is empty."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     stages = {}
@@ -61,7 +62,7 @@ def build(folder):
         else:
             assert instruction in {"WORKDIR", "LABEL", "USER", "VOLUME", "EXPOSE", "HEALTHCHECK", "ENTRYPOINT", "CMD"}
             stage.said[instruction] = argument
-    return stage
+    return stages
 
 
 def _debian(base):

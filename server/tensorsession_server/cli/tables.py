@@ -189,8 +189,11 @@ def _resources(listing: m.Listing) -> _Table:
 
 
 def _models(listing: m.Listing) -> _Table:
-    rows = [
-        (each.label, printable(each.name) or "-", each.sessions, each.calls, *_size_and_age(each))
-        for each in listing.models
-    ]
-    return _Table(("MODEL", "NAME", "#SESSIONS", "#CALLS", "#SIZE", "#AGE"), rows, listing.model_count)
+    def row(each: m.ListedModel) -> tuple[object, ...]:
+        stats = each.stats  # which an older server does not give
+        batching = (stats.version, readings.mean_batch(stats), readings.mean_wait(stats)) if stats else "---"
+        name = printable((stats and stats.shared_name) or each.name) or "-"
+        return each.label, name, each.sessions, each.calls, *batching, *_size_and_age(each)
+
+    headings = "MODEL", "NAME", "#SESSIONS", "#CALLS", "#VERSION", "#BATCH", "#WAIT", "#SIZE", "#AGE"
+    return _Table(headings, [*map(row, listing.models)], listing.model_count)

@@ -50,6 +50,10 @@ class Channel:
         reply, self._reply = self._reply, None
         return reply
 
+    @property
+    def has_reply(self) -> bool:
+        return self._reply is not None
+
     def deliver(self, reply: object) -> None:
         self._reply = reply
         if self._waiter is not None and not self._waiter.done():

@@ -168,9 +168,10 @@ class Worker:
             for block in channel.mapped:
                 block.unmappers.discard(self._unmap)
             channel.mapped.clear()
-        for channel in self._asked:
+        unanswered = [channel for channel in self._asked if not channel.has_reply]
+        for channel in unanswered:
             blameless = channel.unread or self._stuck is not None
-            channel.deliver(WorkerEnded(self.cause, alone=len(self._asked) == 1, blameless=blameless))
+            channel.deliver(WorkerEnded(self.cause, alone=len(unanswered) == 1, blameless=blameless))
         ended, self._ended = self._ended, None
         if ended is not None:
             log.warning("a model's worker %s", self.cause, extra={"pid": self.pid})

@@ -134,6 +134,15 @@ def waiting_for(wait: m.ListedWait) -> str:
     return "room" if wait.producer else f"item {wait.key}" if wait.key is not None else "an item"
 
 
+def mean_batch(stats: m.ModelStats) -> str:
+    rows = f"{stats.total_rows / stats.total_batches:,.1f}" if stats.total_batches else "-"
+    return f"{rows} of {stats.max_batch:,}" if stats.max_batch else rows
+
+
+def mean_wait(stats: m.ModelStats) -> str:
+    return f"{1000 * stats.queue_seconds / stats.total_calls:,.2f} ms" if stats.total_calls else "-"
+
+
 def format_age(seconds: float) -> str:
     whole = int(seconds)
     for unit, size, part, part_size in (("d", 86400, "h", 3600), ("h", 3600, "m", 60), ("m", 60, "s", 1)):
