@@ -25,6 +25,7 @@ from tensorsession_server.kernels.io.files import Files
 from tensorsession_server.limits import Limits
 from tensorsession_server.listeners.access import Access
 from tensorsession_server.listeners.authentication import Authenticator
+from tensorsession_server.listeners.renewal import Renewal
 from tensorsession_server.listeners.server import Server
 from tensorsession_server.memory import tuning
 from tensorsession_server.models.settings import ModelSettings
@@ -62,6 +63,7 @@ class Settings:
     no_local_lane: bool = False
     announce_as_json: bool = False
     end_with_input: bool = False
+    owner_only: bool = False
 
     @property
     def direct_address(self) -> Address:
@@ -91,8 +93,8 @@ async def _serve(settings: Settings, member: Member | None) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    tls = settings.access.tls()
-    grpc_tls, direct_tls = tls.load() if tls else (None, None)
+    renewal, tls = Renewal(settings.access), settings.access.tls()
+    grpc_tls, direct_tls = (tls.grpc_credentials(), tls.context()) if tls else (None, None)
     authenticator = settings.access.authenticator()
     host = Host(settings.limits, settings.models, _open_files(settings), several_tenants=authenticator.several_tenants)
     if member is not None:
@@ -102,12 +104,15 @@ async def _serve(settings: Settings, member: Member | None) -> None:
     state = await _open_state_directory(settings, host, fence)
     dispatcher = Dispatcher(await _serving(host, state, member))
     server = Server(host, dispatcher, authenticator)
-    http_tls = tls.load(for_probes=True)[1] if tls else None
+    http_tls = tls.context(for_probes=True) if tls else None
     status_page = _open_metrics_port(settings.metrics_listen, host, dispatcher, authenticator, http_tls)
     try:
         address = settings.listen._replace(port=server.listen_by_grpc(settings.listen, grpc_tls))
     except RuntimeError:
         raise click.ClickException(f"cannot listen on {settings.listen}; choose another with --listen") from None
+    if settings.owner_only:
+        authenticator.admit_only_owner(address.port)
+    renewal.start(authenticator, tls, server.end_revoked, has_files=bool(settings.files_dir))
     if not settings.no_local_lane:
         server.listen_locally()
     direct = None if settings.no_direct else _open_direct_port(settings, server, direct_tls)

@@ -2,7 +2,10 @@
 
 import os
 import pickle
+import shutil
 import stat
+import subprocess
+import sys
 
 import grpc
 import numpy as np
@@ -112,6 +115,24 @@ def test_an_embedded_server_ignores_the_environment(monkeypatch):
         ts.connect(token=TOKENS["ada"])
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+def test_an_embedded_server_admits_the_processes_of_its_owner_alone():
+    program = f"""
+import os, sys, grpc
+for user in (os.geteuid(), 65534):
+    os.seteuid(user)
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(sys.argv[1], options) as channel:
+        paths = "/{SERVICE}/GetServerInfo", "/{master.SERVICE}/CreateSession"
+        calls = [channel.unary_unary(path).future(b"") for path in paths]
+        calls.append(channel.stream_stream("/{SERVICE}/Stream")(iter(())))
+        print(*{{call.code().name for call in calls}})
+"""
+    with ts.connect() as session:
+        said = subprocess.run([sys.executable, "-c", program, session.target], capture_output=True, text=True)
+    assert said.stdout.split() == ["OK", "UNAUTHENTICATED"], said.stderr
+
+
 def test_the_anonymous_tenant_is_for_callers_with_no_token(start_server, tmp_path):
     server = start_server("--token-file", write_token_file(tmp_path), "--anonymous-tenant", "guests")
     assert [unary(server, ListResourcesRequest(), token).tenant for token in (None, TOKENS["bob"])] == ["guests", "bob"]
@@ -134,12 +155,14 @@ def test_a_first_start_makes_a_private_token_file_and_a_second_keeps_it(start_se
     assert unary(start_server(env=environment), ListResourcesRequest(), token).tenant == "default"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_token_file_may_be_saved_on_windows(guarded, tmp_path, monkeypatch, encoding):
-    (tmp_path / "token").write_bytes(f"# ours\r\n\r\n ada\t{TOKENS['ada']}  # laptop\r\n".encode(encoding))
+def test_a_token_file_may_be_saved_on_windows_as_utf_8(guarded, tmp_path, monkeypatch):
+    (tmp_path / "token").write_bytes(f"# ours\r\n\r\n ada\t{TOKENS['ada']}  # laptop\r\n".encode("utf-8-sig"))
     monkeypatch.setenv("TENSORSESSION_TOKEN_FILE", str(tmp_path / "token"))
     with ts.connect(guarded.target) as session:
         assert session.get(session.put(5)) == 5
+    (tmp_path / "token").write_text(TOKENS["ada"], "utf-16")
+    with pytest.raises(ts.errors.InvalidArgument, match="save it as UTF-8, and not as UTF-16"):
+        ts.connect(guarded.target)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +222,49 @@ def test_tls_comes_from_the_environment_or_from_flags(encrypted, authority, monk
     assert plain.returncode == 1 and "uses TLS" in plain.stderr and plain.stderr.count("\n") == 1
     monkeypatch.setenv("TENSORSESSION_TLS_CA", str(authority.path))
     ts.connect(encrypted.target).close()
+
+
+@pytest.mark.parametrize(("value", "on"), [("Yes", True), (" true ", True), ("OFF", False), ("0", False), ("", False)])
+def test_a_switch_in_the_environment_may_be_a_word(encrypted, server, authority, monkeypatch, value, on):
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.path))
+    monkeypatch.setenv("TENSORSESSION_TLS", value)
+    ts.connect((encrypted if on else server).target).close()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_ssl_cert_file_is_trusted(encrypted, authority, monkeypatch, transport):
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.path))
+    with ts.connect(encrypted.target, tls=True, transport=transport) as session:
+        assert session.get(session.put(5)) == 5
+
+
+def openssl_certificate(folder, name, key, signer=None):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    cert = folder / f"{name}.pem"
+    command = ["openssl", "req", "-x509", "-nodes", "-newkey", *key.split(), "-keyout", cert.with_suffix(".key")]
+    command += ["-out", cert, "-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command += ["-CA", signer, "-CAkey", signer.with_suffix(".key")] if signer else []
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, cert.with_suffix(".key")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("Ed25519", "ed25519"), ("P-521", "ec -pkeyopt ec_paramgen_curve:P-521")]
+)
+def test_a_key_that_grpc_cannot_use_is_named(mutual, authority, tmp_path, kind, options):
+    cert, key = openssl_certificate(tmp_path, "odd", options)
+    assert f"a key of type {kind}" in refusal_of("--tls-cert", cert, "--tls-key", key)
+    with pytest.raises(ts.errors.Unauthenticated, match=f"client certificate .* key of type {kind}"):
+        ts.connect(mutual.target, tls=named(ts.Tls(ca=authority.path, cert=cert, key=key)))
+
+
+def test_an_authority_that_grpc_cannot_use_is_named(start_server, tmp_path):
+    signer, signer_key = openssl_certificate(tmp_path, "signer", "ed448")
+    assert "key of type Ed448" in refusal_of("--tls-cert", signer, "--tls-key", signer_key)
+    cert, key = openssl_certificate(tmp_path, "leaf", "ec -pkeyopt ec_paramgen_curve:P-256", signer)
+    with pytest.raises(ts.errors.FailedPrecondition, match="gRPC does not trust the certificate"):
+        ts.connect(start_server("--tls-cert", cert, "--tls-key", key).target, tls=ts.Tls(ca=signer))
 
 
 def test_each_tls_mismatch_is_named(encrypted, guarded, authority):

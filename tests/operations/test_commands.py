@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -154,6 +155,8 @@ def test_a_safetensors_file_goes_through_handles(server, tmp_path):
         (np.zeros(1, ml_dtypes.bfloat16), "out.npz", "no bfloat16"),
         (np.array([b"a\0"], object), "out.npy", "zero byte"),
         (np.array([b"a"], object), "out.safetensors", "no string"),
+        ({"__metadata__": np.zeros(1)}, "out.safetensors", "__metadata__"),
+        ({"a\0b": np.zeros(1)}, "out.npz", "cannot hold the name"),
     ],
 )
 def test_an_item_that_cannot_be_written_stays_in_the_map(cli, session, item, file, cause, flags):
@@ -252,10 +255,118 @@ def test_run_initializes_reads_files_and_writes_them(cli, tmp_path):
 def test_clear_empties_a_map_and_makes_none(cli, session):
     jobs = session.staging_map(shared_name="jobs", container="team")
     jobs.put(1, np.zeros(2))
-    assert "no map 'jobs'" in cli("clear", "jobs", code=1)
+    assert "no such map or replay buffer: 'jobs'; did you mean team/jobs?" in cli("clear", "jobs", code=1)
     cleared = cli("clear", "jobs", "--container", "team", "--json")
     assert cleared == {"found": True, "dropped_items": 1, "dropped_bytes": 16}
     assert (jobs.size(), len(session.stats().maps)) == (0, 1)
+
+
+def test_a_replay_buffer_is_in_ls_and_top_and_can_be_cleared(cli, session):
+    replay = session.replay_buffer("steps", container="team", capacity=10)
+    replay.add_batch({"reward": np.zeros(7)})
+    replay.sample(3)
+    assert re.search(r"team/steps +7/10 +7 +3 .* uniform +reward float64\[\]", cli("ls"))
+    assert re.search(r"SAMPLED/S.*\nteam/steps +7/10 +0 +0 ", cli("top", "--count", 2, "--interval", "1ms"))
+    assert cli("ls", "--json")["replay_buffers"][0]["total_sampled"] == 3
+    assert "is a replay buffer" in cli("get", "out.npy", "--map", "team/steps", code=1)
+    assert cli("clear", "team/steps", "--json")["dropped_items"] == 7
+    assert (replay.stats().size, session.stats().maps) == (0, ())
+    replay.delete()
+
+
+def test_ls_says_who_is_blocked_puts_that_first_and_filters(cli, server, session, wait_until):
+    for number in range(5):
+        session.staging_map(shared_name=f"large-{number}").put(0, np.zeros(1000))
+    with ts.connect(server.target, name="actor-7") as actor:
+        waiting = actor.submit(actor.staging_map(shared_name="Empty").pop)
+        wait_until(lambda: session.stats().waiters == 1)
+        text = cli("ls", "--limit", 1)
+        assert "\nEmpty " in text and re.search(rf"actor-7: \S+ on \S+, pid {os.getpid()} +an item in map Empty", text)
+        assert [each["stats"]["shared_name"] for each in cli("ls", "EMP", "--json")["maps"]] == ["Empty"]
+        assert [each["client"]["name"] for each in cli("ls", "actor-7", "--json")["sessions"]] == ["actor-7"]
+        waiting.cancel()
+
+
+def test_what_ls_prints_can_be_pasted_into_a_shell(cli, session):
+    names = "work", "work ", "a b", "it's", "$HOME*", "-x", "é\n\u200b\\", "x" * 200, "team/work", "b/c"
+    places = [("", name) for name in names] + [("team", "work"), ("team", "a b"), ("a/b", "c"), ("a", "b/c")]
+    maps = [session.staging_map(shared_name=name, container=container) for container, name in places]
+    for number, staging in enumerate(maps):
+        staging.put_batch(np.full(100 - number, number))
+
+    rows = cli("ls").split("\n\n")[1].splitlines()[1:]
+
+    assert len(rows) == len(maps)
+    for row in rows:
+        printed, count = re.match(r"(.*?)  +(\d+) ", row).groups()
+        words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {printed}"]).decode().split("\0")[:-1]
+        cli("get", "out.npy", "--map", *words)
+        assert np.load("out.npy") == 100 - int(count)
+        cli("put", "out.npy", "--map", *words)
+        assert cli("clear", *words, "--json")["dropped_items"] == int(count)
+    assert len(session.stats().maps) == len(maps)
+    assert "write c --container a/b" in cli("clear", "a/b/c", code=2).replace(" or ", "; write ")
+
+
+@pytest.mark.parametrize("flags", ["", "--key 0", "--key 0 --peek", "--key 0 --peek --newer-than 0"])
+def test_get_makes_no_map_and_offers_the_near_names(cli, session, flags):
+    session.staging_map(shared_name="weights").put(0, np.ones(3))
+    for more, code in (([], 1), (["--timeout", "10ms"], 3)):
+        refusal = cli("get", "w.npy", "--map", "wieghts", *flags.split(), *more, code=code)
+        assert "no such map: 'wieghts'; did you mean weights?" in refusal
+    assert [each.shared_name for each in session.stats().maps] == ["weights"]
+
+
+def test_get_may_start_before_its_producer(server, session, tmp_path):
+    with on_terminal("get", tmp_path / "a.npy", "--map", "later", "--server", server.target) as (process, read_until):
+        read_until("no such map yet")
+        assert not session.stats().maps
+        session.staging_map(shared_name="later").put(0, np.arange(3))
+        assert process.wait(30) == 0
+    assert np.load(tmp_path / "a.npy").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors"])
+def test_an_output_file_obeys_the_umask_and_a_replaced_one_keeps_its_mode_and_link(cli, session, tmp_path, suffix):
+    session.staging_map(shared_name="jobs").put_batch(np.zeros(2))
+    file, link, before = tmp_path / f"out.{suffix}", tmp_path / f"link.{suffix}", os.umask(0o027)
+    try:
+        cli("get", file, "--map", "jobs")
+    finally:
+        os.umask(before)
+    assert file.stat().st_mode & 0o777 == 0o640
+    file.chmod(0o600)
+    link.symlink_to(file)
+    cli("get", link, "--map", "jobs")
+    assert (file.stat().st_mode & 0o777, link.is_symlink()) == (0o600, True)
+
+
+def test_get_syncs_the_file_and_its_folder_while_the_item_is_still_taken(cli, session, tmp_path, monkeypatch):
+    jobs, synced, fsync = session.staging_map(shared_name="jobs"), [], os.fsync
+    jobs.put(0, np.zeros(1))
+
+    def watched(descriptor):
+        fsync(descriptor)
+        synced.append((os.fstat(descriptor).st_ino, os.path.exists("out.npy"), jobs.stats().taken))
+
+    monkeypatch.setattr(os, "fsync", watched)
+    cli("get", "out.npy", "--map", "jobs")
+    assert synced == [(os.stat("out.npy").st_ino, False, 1), (tmp_path.stat().st_ino, True, 1)]
+
+
+def test_a_numpy_file_may_have_any_name_and_others_are_told_why_not(cli, tmp_path):
+    np.savez("a.npz", x=np.arange(3))
+    os.rename("a.npz", "renamed.npy")
+    assert cli("put", "renamed.npy", "--map", "jobs", "--json")["bytes"] == 24
+    safetensors.numpy.save_file({"x": np.arange(9)}, "model.bin")
+    assert "must end in .safetensors" in cli("put", "model.bin", "--map", "jobs", code=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "latin-1"])
+@pytest.mark.parametrize("name", ["graph.pbtxt", "graph"])
+def test_a_text_graph_in_another_encoding_is_told_to_be_utf_8(cli, tmp_path, name, encoding):
+    (tmp_path / name).write_text('# é\nnode { name: "x" op: "NoOp" }', encoding)
+    assert "UTF-8" in cli("check", name, code=2)
 
 
 def test_snapshot_saves_what_a_crash_would_lose(cli, start_server, tmp_path):

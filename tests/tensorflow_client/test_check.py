@@ -51,14 +51,11 @@ def model(fresh_graph):
         lambda model: model.SerializeToString(),
         lambda model: str(model).encode(),
         lambda model: ("# é\n" + str(model)).replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda model: str(model).replace("\n", "\r\n").encode("utf-16"),
-        lambda model: str(model).encode("utf-16-le"),
-        lambda model: ("\ufeff" + str(model)).encode("utf-16-be"),
         lambda model: json_format.MessageToJson(model).encode(),
         lambda _: tf.train.export_meta_graph().SerializeToString(),
         lambda _: str(tf.train.export_meta_graph()).encode(),
     ],
-    ids=["binary", "text", "bom-crlf", "utf-16", "utf-16-le", "utf-16-be", "json", "meta", "meta-text"],
+    ids=["binary", "text", "bom-crlf", "json", "meta", "meta-text"],
 )
 def test_each_form_of_file_is_read(check, model, save):
     status, output = check(save(model), "--json")

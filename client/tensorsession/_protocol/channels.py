@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import ssl
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import grpc
 
 from tensorsession._protocol.address import Address
-from tensorsession._protocol.credentials import Tls, load_authorities, load_identity
+from tensorsession._protocol.credentials import FilePath, Tls, key_fault, load_authorities, load_identity
 from tensorsession._protocol.methods import ERROR_DOMAIN
-from tensorsession.errors import Error, FailedPrecondition, Unauthenticated, _from_status
+from tensorsession.errors import Error, FailedPrecondition, InvalidArgument, Unauthenticated, _from_status
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -31,9 +32,16 @@ _PROBE_SECONDS = 1.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 
 
+def _trust(context: ssl.SSLContext, tls: Tls) -> bytes | None:
+    """Returns the authorities that were named, if any. gRPC and `ssl` heed one variable each, and must trust alike."""
+    named = {os.environ.get(name, "") for name in ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "SSL_CERT_FILE")}
+    files = list(filter(os.path.isfile, named)) if tls.ca is None else [os.fspath(tls.ca)]
+    return b"\n".join(load_authorities(context, file) for file in files) or None
+
+
 def _channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    authorities = None if tls.ca is None else load_authorities(context, tls.ca)
+    authorities = _trust(context, tls)
     key, cert = load_identity(context, tls.cert, tls.key) if tls.cert and tls.key else (None, None)
     return grpc.ssl_channel_credentials(authorities, key, cert)
 
@@ -41,10 +49,9 @@ def _channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
 def tls_context(tls: Tls) -> ssl.SSLContext:
     """The files are read each time, as they may have been renewed."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    _trust(context, tls)
     if tls.ca is None:
         context.load_default_certs()
-    else:
-        load_authorities(context, tls.ca)
     if tls.cert and tls.key:
         load_identity(context, tls.cert, tls.key)
     return context
@@ -77,8 +84,8 @@ def error_of(failure: Any) -> tuple[Error, bool]:
     return _from_status(code.value[0], failure.details() or "", info.reason), answered
 
 
-def find_mismatch(address: Address, tls: Tls | None) -> Error | None:
-    """Why a connection failed, if TLS is why. gRPC reports most such failures as a closed socket."""
+def find_mismatch(address: Address, tls: Tls | None, failure: str) -> Error | None:
+    """Why a connection failed, if TLS is why. gRPC's own account, `failure`, is mostly that the socket was closed."""
     context = tls_context(tls or Tls())
     context.set_alpn_protocols(["h2"])
     if tls is None:  # the probe sends no secret, and only asks whether there is a handshake
@@ -92,6 +99,13 @@ def find_mismatch(address: Address, tls: Tls | None) -> Error | None:
             if tls is None:
                 advice = "pass tls=True or ts.Tls(ca=...), or set TENSORSESSION_TLS=1 or TENSORSESSION_TLS_CA"
                 return FailedPrecondition(f"{server} uses TLS, and this client does not; {advice}", "TLS_MISMATCH")
+            if "CERTIFICATE_VERIFY_FAILED" in failure or "certificate routines" in failure:
+                return FailedPrecondition(
+                    f"gRPC does not trust the certificate of {server}: {failure.rpartition('OPENSSL_internal:')[2]}; "
+                    "name its authority, which needs an RSA, elliptic-curve or Ed25519 key, with ts.Tls(ca=...), "
+                    "TENSORSESSION_TLS_CA or SSL_CERT_FILE",
+                    "TLS_MISMATCH",
+                )
             with contextlib.suppress(ssl.SSLError, ConnectionError):
                 secure.sendall(_HTTP2_GREETING)
                 if secure.recv(1):
@@ -108,6 +122,8 @@ def find_mismatch(address: Address, tls: Tls | None) -> Error | None:
             return None
         advice = "leave out tls and the TENSORSESSION_TLS variables, or start the server with --tls-cert"
         return FailedPrecondition(f"this client uses TLS, and {server} does not; {advice}", "TLS_MISMATCH")
+    if tls.cert and (unfit := key_fault(tls.cert)):
+        return Unauthenticated(f"the client certificate {tls.cert} {unfit}", "CLIENT_CERTIFICATE")
     fault = "does not accept this client's certificate" if tls.cert else "needs a client certificate"
     return Unauthenticated(
         f"{server} {fault}; give one that its --tls-client-ca signed, with ts.Tls(cert=..., key=...) or "

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
+import warnings
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from tensorsession._protocol.environment import switch
 from tensorsession.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -23,14 +23,13 @@ _TOKEN = re.compile(r"[!-~]{1,4096}")
 _MIN_TOKEN_LENGTH = 16
 _MAX_FILE_BYTES = 16 * 1024**2
 _TLS_VARIABLES = {"ca": "CA", "cert": "CLIENT_CERT", "key": "CLIENT_KEY", "server_name": "SERVER_NAME"}
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
     """How `ts.connect` checks a server, and proves itself to one. The first three are paths of PEM files.
 
-    ca: the authorities to trust. By default, the public ones.
+    ca: the authorities to trust. By default, those in the file that SSL_CERT_FILE names, or else the public ones.
     cert, key: this client's certificate and private key, for mutual TLS.
     server_name: the name that the server's certificate must have, if that is not the host in the address.
     """
@@ -72,18 +71,19 @@ class Credentials:
 
 def tls_from_environment(*, required: bool = False, **given: str | None) -> Tls | None:
     """`given` has settings that go before the environment's."""
-    switch = os.environ.get("TENSORSESSION_TLS", "").strip().lower()
-    if switch and switch not in _SWITCH:
-        raise InvalidArgument("TENSORSESSION_TLS must be 1 or 0; a CA's file goes in TENSORSESSION_TLS_CA")
+    try:
+        stated = switch("TENSORSESSION_TLS")
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{error.message}; a CA's file goes in TENSORSESSION_TLS_CA") from None
     settings = {
         name: given.get(name) or os.environ.get(f"TENSORSESSION_TLS_{suffix}") or None
         for name, suffix in _TLS_VARIABLES.items()
     }
-    wanted = required or any(given.values()) or _SWITCH.get(switch, any(settings.values()))
+    wanted = required or any(given.values()) or (any(settings.values()) if stated is None else stated)
     return Tls(**settings) if wanted else None
 
 
-def read_token_file(path: FilePath) -> dict[str, str]:
+def read_token_file(path: FilePath, *, may_be_empty: bool = False) -> dict[str, str]:
     """The tenant of each token. A line is "TENANT TOKEN", a lone token for the default tenant, or a # comment."""
     tenants: dict[str, str] = {}
     lines = [re.split(r"(?:^|\s)#", line)[0].split() for line in _read_text(path, "token file").splitlines()]
@@ -105,7 +105,7 @@ def read_token_file(path: FilePath) -> dict[str, str]:
         else:
             continue
         raise InvalidArgument(f"line {number} of the token file {path}: {fault}")
-    if not tenants:
+    if not (tenants or may_be_empty):
         raise InvalidArgument(f'the token file {path} has no token; write a line "TENANT TOKEN" in it')
     return tenants
 
@@ -120,7 +120,7 @@ def load_authorities(context: ssl.SSLContext, path: FilePath) -> bytes:
     try:
         context.load_verify_locations(cadata=pem.decode())
     except (OSError, ValueError):
-        raise InvalidArgument(f"the CA file {path} holds no certificate in PEM form") from None
+        raise InvalidArgument(f"the CA file {path} holds no certificate in PEM form, as ASCII or UTF-8 text") from None
     return pem
 
 
@@ -136,15 +136,43 @@ def load_identity(context: ssl.SSLContext, cert: FilePath, key: FilePath) -> tup
     return pair
 
 
-def _read_pem(path: FilePath, what: str) -> bytes:
-    return _read_text(path, what).encode("ascii", errors="ignore")
+def key_fault(cert: FilePath) -> str | None:
+    """What keeps gRPC from using a PEM certificate's key, if anything does. Python's `ssl` accepts more kinds."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.x509.oid import PublicKeyAlgorithmOID as Algorithm
 
-
-def _read_text(path: FilePath, what: str) -> str:
     try:
-        with Path(os.path.expanduser(path)).open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of oddities that TLS does not mind
+            leaf = x509.load_pem_x509_certificate(_read_pem(cert, "TLS certificate"))
+        key = leaf.public_key()
+    except Exception:  # the handshake will be the judge
+        return None
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        kind = {"secp256r1": "", "secp384r1": "", "secp521r1": "P-521"}.get(key.curve.name, key.curve.name)
+    else:
+        others = {
+            Algorithm.ED25519: "Ed25519",
+            Algorithm.ED448: "Ed448",
+            Algorithm.RSASSA_PSS: "RSA-PSS",
+            Algorithm.DSA: "DSA",
+        }
+        kind = others.get(leaf.public_key_algorithm_oid, "")
+    return (
+        f"has a key of type {kind}, which gRPC cannot use; make one with an RSA, P-256 or P-384 key" if kind else None
+    )
+
+
+def _read_pem(path: FilePath, what: str) -> bytes:
+    return _read_text(path, what, "ascii", "ignore").encode()  # a bundle's comments may be in any encoding
+
+
+def _read_text(path: FilePath, what: str, encoding: str = "utf-8-sig", errors: str = "strict") -> str:
+    try:
+        with open(os.path.expanduser(path), encoding=encoding, errors=errors) as file:
+            return file.read(_MAX_FILE_BYTES)
     except OSError as error:
         raise InvalidArgument(f"cannot read the {what} {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's > writes
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    except UnicodeError:
+        raise InvalidArgument(f"the {what} {path} is not UTF-8 text; save it as UTF-8, and not as UTF-16") from None

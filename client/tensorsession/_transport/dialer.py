@@ -134,7 +134,7 @@ class Dialer:
             if isinstance(broken.refusal, Unimplemented):
                 broken.refusal = Unavailable(f"the gRPC server at {address} is not a tensorsession server")
             elif broken.refusal is None and not self.reached:
-                broken.refusal = find_mismatch(address, self._credentials.tls)
+                broken.refusal = find_mismatch(address, self._credentials.tls, str(broken))
             raise
         return link
 

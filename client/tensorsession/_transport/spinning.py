@@ -5,11 +5,17 @@ from __future__ import annotations
 import os
 from time import perf_counter
 
+from tensorsession._protocol.environment import switch
+from tensorsession.errors import InvalidArgument
+
 _SECONDS = 0.0008
 # A longer gap means that another process had the core, which a sleeper would have got back at once.
 _LOST_SECONDS = 0.0015
 _MOST_SKIPPED = 1000
-_yield_core = None if os.environ.get("TENSORSESSION_NO_SPIN", "0") != "0" else getattr(os, "sched_yield", None)
+try:
+    _yield_core = None if switch("TENSORSESSION_NO_SPIN") else getattr(os, "sched_yield", None)
+except InvalidArgument:  # any other word means yes too, since an import is no place to fail
+    _yield_core = None
 
 
 class Spinner:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import re
 from collections.abc import Callable
@@ -28,6 +27,9 @@ _OTHER_FORMATS = {
     (4, b"TFL3"): "a TensorFlow Lite model, which holds no GraphDef",
     (0, b"version https://git-lfs"): "a Git LFS pointer; run `git lfs pull` to get the model",
 }
+_TEXT_SUFFIXES = ".pbtxt", ".txtpb", ".txt", ".json"
+_NOT_UTF_8 = "it is not UTF-8 text; save it as UTF-8, and not as UTF-16"
+_NOT_BINARY = "it is cut short, was copied as text, or is another kind of file; a text graph must be UTF-8, not UTF-16"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -52,7 +54,7 @@ def read_graph(path: Path) -> GraphFile:
         if data.startswith(signature, start):
             raise click.UsageError(f"{path} is {what}")
 
-    parse, folder = _parser(data), path.parent
+    parse, folder = _parser(data, path.suffix), path.parent
     # The bytes do not say which message they are, but only the right one has nodes with ops.
     with contextlib.suppress(ValueError, InvalidArgument):
         meta = graph_to_serve(parse(SavedModel()))
@@ -74,7 +76,7 @@ def read_graph(path: Path) -> GraphFile:
     return GraphFile(graph, None, folder)
 
 
-def _parser(data: bytes) -> Callable[[Any], Any]:
+def _parser(data: bytes, suffix: str) -> Callable[[Any], Any]:
     """Fills a message from `data`, or raises ValueError. Our messages lack the fields that the server ignores."""
     text = _as_text(data)
 
@@ -87,7 +89,7 @@ def _parser(data: bytes) -> Callable[[Any], Any]:
             else:
                 text_format.Parse(text, message, allow_unknown_field=True)
         except DecodeError:
-            raise ValueError("it is cut short, was copied as text, or is another kind of file") from None
+            raise ValueError(_NOT_UTF_8 if suffix.lower() in _TEXT_SUFFIXES else _NOT_BINARY) from None
         except (text_format.Error, json_format.Error, RecursionError) as error:
             raise ValueError(f"its text does not parse: {quote(str(error), 300)}") from None
         return message
@@ -96,9 +98,8 @@ def _parser(data: bytes) -> Callable[[Any], Any]:
 
 
 def _as_text(data: bytes) -> str | None:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
-    text = data.decode(encoding, errors="replace")  # TensorFlow escapes all but ASCII, so this can spoil only a comment
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeError:
+        return None
     return None if _CONTROL_CHARACTER.search(text) else text

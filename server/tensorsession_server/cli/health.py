@@ -39,6 +39,7 @@ def _fault(remote: Remote, timeout: float) -> str | None:
             stub: Any = health_pb2_grpc.HealthStub(channel)
             reply = stub.Check(health_pb2.HealthCheckRequest(service=SERVICE), timeout)
     except grpc.RpcError as failure:
-        mismatch = find_mismatch(remote.address, tls) if failure.code() == grpc.StatusCode.UNAVAILABLE else None
+        unreached = failure.code() == grpc.StatusCode.UNAVAILABLE
+        mismatch = find_mismatch(remote.address, tls, failure.details() or "") if unreached else None
         return mismatch.message if mismatch else f"no tensorsession server answers at {remote.address}"
     return None if reply.status == reply.SERVING else f"the server at {remote.address} is stopping"

@@ -89,7 +89,7 @@ class Remote:
                         return protobuf.read(method.response, response)
                     except grpc.RpcError as failure:
                         error, answered = channels.error_of(failure)
-                if refusal := error if answered else channels.find_mismatch(address, credentials.tls):
+                if refusal := error if answered else channels.find_mismatch(address, credentials.tls, error.message):
                     raise refusal
                 if time.monotonic() > give_up:
                     raise Unavailable(

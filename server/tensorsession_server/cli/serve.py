@@ -133,4 +133,4 @@ def embedded() -> None:
     from tensorsession._protocol.address import Address
     from tensorsession_server.app import Settings, run_server
 
-    run_server(Settings(Address("127.0.0.1", 0), Limits(), announce_as_json=True, end_with_input=True))
+    run_server(Settings(Address("127.0.0.1", 0), Limits(), announce_as_json=True, end_with_input=True, owner_only=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import stat
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -20,22 +21,17 @@ _SUFFIXES = ".npy", ".npz", ".safetensors"
 
 
 def read_tensors(path: Path) -> dict[str, Array]:
-    """By name. The one tensor of an .npy file has the name "". The kind of file is told by its first bytes."""
+    """By name. The one tensor of an .npy file has the name ""."""
     try:
-        with path.open("rb") as file:
-            start = file.read(9)
-        if start.startswith(np.lib.format.MAGIC_PREFIX):
-            tensors = {"": np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))}
-        elif start.startswith((b"PK\3\4", b"PK\5\6")):
-            tensors = _read_npz(path)
-        elif start[8:] == b"{":
-            tensors = _read_safetensors(path)
-        else:
-            raise click.UsageError(f"{path} is not an .npy, .npz or .safetensors file")
+        tensors = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_numpy(path)
     except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         if "Python objects" in str(error) or "Object arrays" in str(error):
             raise click.UsageError(
                 f"{path} holds Python objects, and reading those needs pickle, which can run code; save plain arrays"
+            ) from None
+        if "pickled" in str(error):  # which NumPy takes any other file to be
+            raise click.UsageError(
+                f"{path} is not an .npy or .npz file; the name of a safetensors file must end in .safetensors"
             ) from None
         raise click.UsageError(f"cannot read {path}: {_cause(error)}") from None
     if not tensors:
@@ -43,14 +39,17 @@ def read_tensors(path: Path) -> dict[str, Array]:
     return tensors
 
 
-def _read_npz(path: Path) -> dict[str, Array]:
-    tensors = {}
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.namelist():
+def _read_numpy(path: Path) -> dict[str, Array]:
+    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        return {"": np.asarray(loaded)}
+    with loaded:
+        for member in loaded.zip.namelist():
             if not member.endswith(".npy"):
                 raise ValueError(f"it is a zip archive, but {quote(member)} in it is not an .npy file")
-            with archive.open(member) as file:
-                tensors[member.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
+        tensors = {name: loaded[f"{name}.npy"] for name in loaded.files}
+    if damaged := [name for name, tensor in tensors.items() if not isinstance(tensor, np.ndarray)]:
+        raise ValueError(f"{quote(damaged[0])} in it is not an array")
     return tensors
 
 
@@ -59,7 +58,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
     try:
         return dict(safetensors.numpy.load_file(path))
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # the last two: a dtype that NumPy lacks
-        raise ValueError(error) from None
+        raise ValueError(f"as a safetensors file: {error}") from None
 
 
 def _safetensors() -> Any:
@@ -89,8 +88,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
     suffix = path.suffix.lower()
     if suffix == ".npy" and len(tensors) != 1:
         raise click.ClickException(f"an .npy file holds one tensor, and there are {len(tensors)}; name an .npz file")
+    path = Path(os.path.realpath(path))  # so that a link stays a link
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
+        draft.touch(exist_ok=False)
+        # As with any other write: the mode of the file that is replaced, or else what the umask leaves.
+        mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
+        draft.chmod(0o600)
         if suffix == ".safetensors":
             _write_safetensors(draft, tensors)
         elif suffix == ".npy":
@@ -99,15 +103,27 @@ def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
         else:
             with zipfile.ZipFile(draft, "w") as archive:  # numpy.savez would take some names for its own arguments
                 for name, tensor in tensors.items():
+                    if zipfile.ZipInfo(name).filename != name:
+                        raise ValueError(f"an .npz file cannot hold the name {quote(name)}; name a .safetensors file")
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, _for_numpy(tensor), allow_pickle=False)
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
+        draft.chmod(mode)
+        _sync(draft)
         draft.replace(path)
+        if os.name == "posix":
+            _sync(path.parent)
     except (OSError, ValueError) as error:
         raise click.ClickException(f"cannot write {path}: {_cause(error)}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _for_numpy(tensor: Array) -> Array:
@@ -121,6 +137,8 @@ def _for_numpy(tensor: Array) -> Array:
 
 
 def _write_safetensors(path: Path, tensors: Mapping[str, Array]) -> None:
+    if "__metadata__" in tensors:
+        raise ValueError("a .safetensors file keeps the name __metadata__ for itself; name an .npz file")
     for tensor in tensors.values():
         if tensor.dtype in (STRING, np.complex128):
             raise ValueError(f"a .safetensors file has no {dtype_name(tensor.dtype)}; name an .npz file")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from tensorsession import Session
     from tensorsession._protocol.dtypes import Array
 
+_LOOK_SECONDS = 0.25
+
 
 def _where(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
@@ -25,7 +29,9 @@ def _where(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--timeout", type=TIME, help="How long to wait on the map.  [default: for ever]"),
         click.option("--key", type=int, help="The item's key."),
         click.option("--container", default="", metavar="NAME", help="The map's container."),
-        click.option("--map", "map_name", metavar="NAME", help="A shared staging map."),
+        click.option(
+            "--map", "map_name", metavar="NAME", help="A shared staging map, by its name or as `ls` prints it."
+        ),
         click.argument("file", type=click.Path(dir_okay=False, readable=False, path_type=Path)),
     ):
         command = option(command)
@@ -64,6 +70,7 @@ def put(
       tensorsession put weights.safetensors --json
     """
     from tensorsession._protocol.text import format_bytes
+    from tensorsession_server.cli.lookup import Lookup
     from tensorsession_server.cli.tensor_files import read_tensors
     from tensorsession_server.monitoring.names import printable
 
@@ -73,6 +80,8 @@ def put(
     tensors = read_tensors(file)
     size = sum(tensor.nbytes for tensor in tensors.values())
     if map_name is not None:
+        for found in Lookup(remote.without_session(), map_name, container).find()[:1]:
+            map_name, container = found.name, found.container
         with remote.connect() as session, progress(session, "Sending", size):
             staging = session.staging_map(shared_name=map_name, container=container)
             key = staging.put(key, _as_item(tensors), timeout=timeout, replace=replace)
@@ -111,7 +120,8 @@ def get(
 ) -> None:
     """Write a map's item, or tensors, to an .npy, .npz or .safetensors file.
 
-    With --map, it waits for the next item, or for that of --key. The item leaves the map only when the file is whole.
+    With --map, it waits for the next item, or for that of --key. The item leaves the map only when the file is whole
+    and on disk. It never makes a map.
 
     \b
       tensorsession get batch.npz --map rollouts --timeout 30s
@@ -129,6 +139,8 @@ def get(
         raise click.UsageError("--newer-than needs --peek")
     check_output(file)
     version = None
+    if map_name is not None:
+        map_name, container, timeout = _await_map(remote, map_name, container, timeout)
     with remote.connect(session_id=session_id) as session, contextlib.ExitStack() as taken:
         if map_name is None:
             tensors = _get_handles(session, handles)
@@ -153,6 +165,29 @@ def get(
     if version is not None:
         result["version"], what = version, f"{what}version {version}, "
     report(as_json, result, f"Wrote {what}{format_bytes(size)}, to {file}")
+
+
+def _await_map(remote: Remote, name: str, container: str, timeout: float | None) -> tuple[str, str, float | None]:
+    """Its true name and container, and what is left of the timeout. A consumer may start before its producer."""
+    from tensorsession.errors import DeadlineExceeded
+    from tensorsession_server.cli.lookup import Lookup
+
+    lookup, started = Lookup(remote.without_session(), name, container), time.monotonic()
+    for attempt in itertools.count():
+        found = lookup.find()
+        left = timeout if timeout is None or not attempt else max(0.0, started + timeout - time.monotonic())
+        if found and found[0].is_map:
+            break
+        if found:
+            raise click.ClickException(f"no such map: {name!r} is a replay buffer, which `get` cannot read")
+        if left == 0:
+            raise DeadlineExceeded(f"the timeout passed, and there is {lookup.absence()}")
+        if not attempt and timeout is None:
+            if lookup.near_names():
+                raise click.ClickException(f"{lookup.absence()} To wait until it is made, pass --timeout.")
+            click.echo(f"There is no such map yet: {name!r}. Waiting until it is made.", err=True)
+        time.sleep(min(_LOOK_SECONDS, left or _LOOK_SECONDS))
+    return found[0].name, found[0].container, left
 
 
 def _remove(pop: Callable[..., object], key: int | None) -> None:
@@ -194,4 +229,7 @@ def _as_tensors(item: object) -> dict[str, Array]:
     from tensorsession._protocol.nests import flatten
 
     layout, values = flatten(item, lambda _: None)
-    return {name or f"arr_{number}": values[number] for number, name in enumerate(layout.names)}
+    tensors = {name or f"arr_{number}": values[number] for number, name in enumerate(layout.names)}
+    if len(tensors) < len(values):
+        raise click.ClickException("two of the item's fields would have the same name in a file; read it from Python")
+    return tensors

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import click
 
 from tensorsession_server.cli.remote import Remote, calls_server, report
@@ -16,28 +14,24 @@ from tensorsession_server.cli.remote import Remote, calls_server, report
 def clear(remote: Remote, as_json: bool, name: str, container: str) -> None:
     """Drop every item of the shared map NAME, or else of the replay buffer NAME.
 
-    Blocked puts go in, blocked pops wait on, and a closed map opens. If there is neither, it exits with 1.
+    NAME may be written as `ls` prints it. Blocked puts go in, blocked pops wait on, and a closed map opens.
+    If there is neither, it exits with 1.
     """
-    from tensorsession._protocol.arguments import text
     from tensorsession._protocol.messages import MapClear, MapRef, ReplayClear, ReplayRef
-    from tensorsession._protocol.text import format_bytes, quote
-    from tensorsession.errors import Unimplemented
+    from tensorsession._protocol.text import format_bytes
+    from tensorsession_server.cli.lookup import Found, Lookup
 
     if not name:
         raise click.UsageError("NAME is empty; `tensorsession ls` shows the maps")
-    call, place = remote.without_session(), (text(name, "NAME"), text(container, "container"))
-    reply = call(MapClear(MapRef(*place)))
-    if not reply.found:
-        with contextlib.suppress(Unimplemented):  # a server of an earlier release
-            reply = call(ReplayClear(ReplayRef(*place)))
+    lookup = Lookup(call := remote.without_session(), name, container)
+    found, *_ = lookup.find() or [Found(name, container)]  # a clear makes nothing, and a listing may be incomplete
+    reply = call(MapClear(MapRef(*found[:2])) if found.is_map else ReplayClear(ReplayRef(*found[:2])))
     if reply.found or as_json:
         result = {"found": reply.found, "dropped_items": reply.dropped_items, "dropped_bytes": reply.dropped_bytes}
         plural = "s" * (reply.dropped_items != 1)
         report(as_json, result, f"Dropped {reply.dropped_items:,} item{plural}, {format_bytes(reply.dropped_bytes)}")
     if not reply.found:
-        raise click.ClickException(
-            f"there is no map {quote(name)}, nor such a replay buffer; `tensorsession ls` shows them"
-        )
+        raise click.ClickException(lookup.absence("map or replay buffer"))
 
 
 @click.command()

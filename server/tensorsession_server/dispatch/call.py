@@ -42,6 +42,8 @@ class Call:
     repeatable = False
     # Whether it came by a socket that passes memory files.
     local = False
+    # What stands for its caller's token, as in `Identity`.
+    credential = b""
     # The name of the take that it made, which is given back if the disk fails.
     take_id = ""
     # The items that it has popped from a durable map, which the log has already.

@@ -13,7 +13,8 @@ import click
 
 from tensorsession._protocol.address import Address
 from tensorsession._protocol.credentials import TENANT_NAME, TENANT_NAME_RULE, read_token_file
-from tensorsession_server.listeners.authentication import Authenticator, ServerTls
+from tensorsession_server.listeners.authentication import Authenticator
+from tensorsession_server.listeners.tls import ServerTls
 
 log = logging.getLogger(__name__)
 

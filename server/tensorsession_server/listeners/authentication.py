@@ -7,16 +7,15 @@ import hmac
 import logging
 import math
 import secrets
-import ssl
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
-from tensorsession._protocol.credentials import DEFAULT_TENANT, load_authorities, load_identity
+from tensorsession._protocol.credentials import DEFAULT_TENANT
 from tensorsession.errors import Unauthenticated
+from tensorsession_server.listeners import owner
 
 log = logging.getLogger(__name__)
 
@@ -36,23 +35,11 @@ def shard_token(secret: str, tenant: str) -> str:
     return f"{_SHARD_TOKEN}{name}:{hmac.new(secret.encode(), name.encode(), hashlib.sha256).hexdigest()}"
 
 
-@dataclass(frozen=True)
-class ServerTls:
-    """Paths of PEM files."""
+class Identity(NamedTuple):
+    """`credential` stands for the token that admitted a caller, if one of the file's did, so that it can be revoked."""
 
-    cert: str
-    key: str
-    client_ca: str | None = None
-
-    def load(self, *, for_probes: bool = False) -> tuple[grpc.ServerCredentials, ssl.SSLContext]:
-        """For the gRPC port, then for another. A probe of /healthz has no certificate."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        pair = load_identity(context, self.cert, self.key)
-        if self.client_ca is None:
-            return grpc.ssl_server_credentials([pair]), context
-        authorities = load_authorities(context, self.client_ca)
-        context.verify_mode = ssl.CERT_OPTIONAL if for_probes else ssl.CERT_REQUIRED
-        return grpc.ssl_server_credentials([pair], authorities, require_client_auth=True), context
+    tenant: str
+    credential: bytes = b""
 
 
 class Authenticator:
@@ -65,27 +52,39 @@ class Authenticator:
         self.cluster_secret = ""
         # Only keyed digests are compared, so the time of a lookup says nothing about a token.
         self._key = secrets.token_bytes(32)
-        self._tenants = {self._digest(token): tenant for token, tenant in (tokens or {}).items()}
+        self.has_tokens = bool(tokens)
         self._certificates = certificates
         self._anonymous = anonymous or (None if tokens or certificates else DEFAULT_TENANT)
         self._last_warning = -math.inf
-        self.several_tenants = certificates or len({*self._tenants.values(), self._anonymous} - {None}) > 1
+        self._owner: tuple[int, int] | None = None  # the user id, and the server's port
+        self.use_tokens(tokens or {})
 
-    @property
-    def has_tokens(self) -> bool:
-        return bool(self._tenants)
+    def use_tokens(self, tokens: Mapping[str, str]) -> None:
+        self._tenants = {self._digest(token): tenant for token, tenant in tokens.items()}
+        self.tenant_names = {*tokens.values(), *filter(None, [self._anonymous])}
+        self.several_tenants = self._certificates or len(self.tenant_names) > 1
 
-    def tenant_of(self, token: str | None, certificate_name: str | None) -> str:
+    def admit_only_owner(self, port: int) -> None:
+        """From now on, gRPC's callers on that port of 127.0.0.1 must be processes of this server's user."""
+        if (user := owner.own_user()) is None:
+            log.warning("this system cannot tell whose a connection is, so its other users can reach this server")
+        else:
+            self._owner = user, port
+
+    def still_admits(self, tenant: str, credential: bytes) -> bool:
+        return not credential or self._tenants.get(credential) == tenant
+
+    def identify(self, token: str | None, certificate_name: str | None) -> Identity:
         if token is not None and self.cluster_secret and (tenant := self._tenant_of_shard(token)):
-            return tenant
-        if token is not None and self._tenants:
-            tenant = self._tenants.get(self._digest(token))
+            return Identity(tenant)
+        if token is not None and self.has_tokens:
+            tenant = self._tenants.get(digest := self._digest(token))
             if tenant is None:
                 raise self._refusal("the server does not know this token; use one from its --token-file", "WRONG_TOKEN")
-            return tenant
+            return Identity(tenant, digest)
         if name := certificate_name or self._anonymous:
-            return name
-        if not self._tenants:
+            return Identity(name)
+        if not self.has_tokens:
             raise self._refusal("the server needs a client certificate that has a name", "CLIENT_CERTIFICATE")
         raise self._refusal(
             "the server needs a token; set TENSORSESSION_TOKEN, pass token= to ts.connect, or send the metadata "
@@ -93,9 +92,15 @@ class Authenticator:
             "NO_TOKEN",
         )
 
-    def tenant_of_call(self, context: grpc.aio.ServicerContext[Any, Any]) -> str:
+    def identify_call(self, context: grpc.aio.ServicerContext[Any, Any]) -> Identity:
+        if self._owner is not None:
+            (user, server_port), (host, port) = self._owner, context.peer().split(":")[-2:]
+            if owner.user_of(host, int(port), server_port) != user:
+                raise self._refusal(
+                    "this is another user's private server; start one to share with `tensorsession serve`", "NOT_OWNER"
+                )
         token = name = None
-        if self._tenants or self.cluster_secret:
+        if self.has_tokens or self.cluster_secret:
             for key, value in context.invocation_metadata() or ():
                 if key == "authorization":
                     token = bearer_token(str(value))
@@ -103,7 +108,7 @@ class Authenticator:
             peer = context.auth_context()
             names = [*peer.get("x509_common_name", ()), *peer.get("x509_subject_alternative_name", ())]
             name = next(filter(None, names), b"").decode(errors="backslashreplace")  # a missing common name is b""
-        return self.tenant_of(token, name)
+        return self.identify(token, name)
 
     def _tenant_of_shard(self, token: str) -> str | None:
         try:

@@ -47,6 +47,7 @@ class Connection(Receiver, Generic[Piece]):
 
     writable = False
     local = False
+    credential = b""
     expands = False  # whether a few bytes of its encoding can stand for a large tensor
     outbox: Outbox[Piece]
 
@@ -78,6 +79,10 @@ class Connection(Receiver, Generic[Piece]):
 
     @abstractmethod
     def hang_up(self) -> None: ...
+
+    @property
+    def tenant_name(self) -> str:
+        return self._tenant.name
 
     @property
     def idle(self) -> bool:
@@ -211,7 +216,7 @@ class Connection(Receiver, Generic[Piece]):
             self._hello(request)
             method, request = METHOD_OF[m.GetServerInfo], m.GetServerInfo(request.direct)
         call = Call(self._tenant, self._peer, method, envelope, request, self._respond, number)
-        call.local = self.local
+        call.local, call.credential = self.local, self.credential
         self._running[number] = call
         self._waiters_before = self._room.count
         self._dispatcher.dispatch(call)

@@ -17,6 +17,7 @@ from tensorsession._protocol.frames import SECRET_BYTES, Frame, FrameCodec, Fram
 from tensorsession._protocol.sockets import FramedSocket, configure
 from tensorsession.errors import Error
 from tensorsession_server.dispatch.dispatcher import Dispatcher
+from tensorsession_server.listeners.authentication import Authenticator
 from tensorsession_server.listeners.connection import MAX_UNREAD_BYTES, Connection
 from tensorsession_server.sessions.tenant import Tenant
 
@@ -31,12 +32,14 @@ _BACKLOG = 4096
 class FramedListener:
     """It lets in whoever shows an offer, which gRPC gives only to a caller that it has authenticated."""
 
-    def __init__(self, dispatcher: Dispatcher, registry: set[Connection[Any]]) -> None:
+    def __init__(self, dispatcher: Dispatcher, authenticator: Authenticator, registry: set[Connection[Any]]) -> None:
+        self._authenticator = authenticator
         self._dispatcher = dispatcher
         self._registry = registry
         self._where: dict[str, Any] = {}
-        self._offers: dict[Tenant, Offer] = {}
-        self._tenants: dict[bytes, Tenant] = {}  # by ticket
+        # One for each tenant and credential, so that it ends with the token that got it.
+        self._offers: dict[tuple[Tenant, bytes], Offer] = {}
+        self._holders: dict[bytes, tuple[Tenant, bytes]] = {}  # by ticket
         self._accepting: dict[socket.socket, asyncio.Task[None]] = {}
         self._handshakes: dict[asyncio.Task[None], None] = {}
 
@@ -50,13 +53,13 @@ class FramedListener:
         self._listen(listener, tls, local=False)
         self._where.update(host=advertised.host, port=advertised.port)
 
-    def offer(self, tenant: Tenant) -> bytes:
+    def offer(self, tenant: Tenant, credential: bytes) -> bytes:
         if not self._where:
             return b""
-        if tenant not in self._offers:
+        if (holder := (tenant, credential)) not in self._offers:
             ticket, proof, secret = (secrets.token_bytes(SECRET_BYTES) for _ in range(3))
-            self._offers[tenant], self._tenants[ticket] = Offer(ticket, proof, secret, **self._where), tenant
-        return self._offers[tenant].encode()
+            self._offers[holder], self._holders[ticket] = Offer(ticket, proof, secret, **self._where), holder
+        return self._offers[holder].encode()
 
     async def close(self) -> None:
         if tasks := [*self._accepting.values(), *self._handshakes]:
@@ -89,29 +92,33 @@ class FramedListener:
             await asyncio.sleep(0)
 
     async def _admit(self, connection: socket.socket, tls: ssl.SSLContext | None, local: bool) -> None:
-        tenant = None
+        holder = None
         try:
             with contextlib.suppress(OSError, asyncio.TimeoutError):
                 connection.setblocking(False)
                 configure(connection, local=local)
                 if tls is not None:
                     connection = tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
-                tenant = await asyncio.wait_for(self._handshake(connection), _HANDSHAKE_SECONDS)
+                shown = await asyncio.wait_for(self._handshake(connection), _HANDSHAKE_SECONDS)
+                if shown is not None and self._authenticator.still_admits(shown[0].name, shown[1]):
+                    holder = shown
         finally:
-            if tenant is None:
+            if holder is None:
                 connection.close()
-        if tenant is not None:
-            _Connection(self._dispatcher, tenant, self._registry, connection, local).read()
+        if holder is not None:
+            admitted = _Connection(self._dispatcher, holder[0], self._registry, connection, local)
+            admitted.credential = holder[1]
+            admitted.read()
 
-    async def _handshake(self, connection: socket.socket) -> Tenant | None:
+    async def _handshake(self, connection: socket.socket) -> tuple[Tenant, bytes] | None:
         if isinstance(connection, ssl.SSLSocket):
             await _when_ready(connection, connection.do_handshake)
-        tenant = self._tenants.get(await _receive_secret(connection))
-        if tenant is None:
+        holder = self._holders.get(await _receive_secret(connection))
+        if holder is None:
             return None
-        offer = self._offers[tenant]
+        offer = self._offers[holder]
         await _when_ready(connection, lambda: connection.send(offer.proof))
-        return tenant if hmac.compare_digest(await _receive_secret(connection), offer.secret) else None
+        return holder if hmac.compare_digest(await _receive_secret(connection), offer.secret) else None
 
 
 async def _receive_secret(connection: socket.socket) -> bytes:

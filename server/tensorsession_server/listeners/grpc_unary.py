@@ -60,9 +60,9 @@ def encoding_of(method: Method) -> Encoding:
 
 
 class UnaryListener:
-    """`admit` gives the tenant of a call's sender, or raises."""
+    """`admit` gives the tenant and the credential of a call's sender, or raises."""
 
-    def __init__(self, dispatcher: Dispatcher, admit: Callable[[Context], Tenant], epoch: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, admit: Callable[[Context], tuple[Tenant, bytes]], epoch: int) -> None:
         self._dispatcher = dispatcher
         self._admit = admit
         self._epoch = epoch
@@ -72,8 +72,8 @@ class UnaryListener:
     def handler(self, method: Method, encoding: Encoding) -> grpc.RpcMethodHandler[Any, Any]:
         async def answer(_: object, context: Context) -> None:
             try:
-                tenant = self._admit(context)
-                reply = await self._call(tenant, method, encoding, context)
+                tenant, credential = self._admit(context)
+                reply = await self._call(tenant, credential, method, encoding, context)
                 async with self._room_for(tenant, reply):
                     message = await self._encode(tenant, encoding, reply)
                     del reply
@@ -83,7 +83,9 @@ class UnaryListener:
 
         return grpc.stream_stream_rpc_method_handler(answer)
 
-    async def _call(self, tenant: Tenant, method: Method, encoding: Encoding, context: Context) -> Reply:
+    async def _call(
+        self, tenant: Tenant, credential: bytes, method: Method, encoding: Encoding, context: Context
+    ) -> Reply:
         outcome: asyncio.Future[Reply | Error] = asyncio.Future()
 
         def respond(_: Call, result: Reply | Error) -> None:
@@ -93,6 +95,7 @@ class UnaryListener:
         call = Call(
             tenant, None, method, *await _decode(_parse(await self._read(context), encoding), encoding, tenant), respond
         )
+        call.credential = credential
         self._dispatcher.dispatch(call)
         try:
             result = await outcome

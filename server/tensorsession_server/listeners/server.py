@@ -62,7 +62,7 @@ class Server:
         self._dispatcher = dispatcher
         self._authenticator = authenticator
         self._connections: set[Connection[Any]] = set()
-        self._framed = FramedListener(dispatcher, self._connections)
+        self._framed = FramedListener(dispatcher, authenticator, self._connections)
         self._grpc = grpc.aio.server(options=_grpc_options(host.limits.max_message_size))
         unary = UnaryListener(dispatcher, self._admit, host.epoch)
         ours = {method.name: unary.handler(method, encoding_of(method)) for method in METHODS if method is not HELLO}
@@ -107,18 +107,27 @@ class Server:
             connection.end()
         await self._grpc.stop(_STOP_GRACE_SECONDS)
 
-    def _admit(self, context: Context) -> Tenant:
-        return self._host.tenant(self._authenticator.tenant_of_call(context))
+    def end_revoked(self) -> None:
+        for connection in list(self._connections):
+            if not self._authenticator.still_admits(connection.tenant_name, connection.credential):
+                connection.end()
+
+    def _admit(self, context: Context) -> tuple[Tenant, bytes]:
+        name, credential = self._authenticator.identify_call(context)
+        return self._host.tenant(name), credential
 
     async def _stream(self, _: object, context: Context) -> None:
         try:
-            await StreamConnection(self._dispatcher, self._admit(context), self._connections, context).serve()
+            tenant, credential = self._admit(context)
+            connection = StreamConnection(self._dispatcher, tenant, self._connections, context)
+            connection.credential = credential
+            await connection.serve()
         except Error as error:
             await abort(context, error, self._host.epoch)
 
     def _server_info(self, call: Call, request: m.GetServerInfo) -> m.ServerInfo:
         host, shard = self._host, call.tenant.containers.shard
-        offer = self._framed.offer(call.tenant) if request.direct else b""
+        offer = self._framed.offer(call.tenant, call.credential) if request.direct else b""
         limit = min(host.limits.max_message_size, MAX_MESSAGE_BYTES)
         window = call.tenant.account.tightest_limit // 4
         return m.ServerInfo(__version__, limit, host.epoch, None if shard is None else shard.info(), offer, window)

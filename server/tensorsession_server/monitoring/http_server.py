@@ -168,7 +168,7 @@ class HttpServer:
 
     async def _as_tenant(self, request: web.Request, read: Callable[[Tenant], T]) -> T:
         token, name = _token(request.headers.get("Authorization")), _certificate_name(request)
-        return await self._on_loop(lambda: read(self._host.tenant(self._authenticator.tenant_of(token, name))))
+        return await self._on_loop(lambda: read(self._host.tenant(self._authenticator.identify(token, name).tenant)))
 
     async def _on_loop(self, read: Callable[[], T]) -> T:
         async def on_loop() -> T:
