@@ -11,9 +11,9 @@ from typing import Any
 import grpc
 
 from tensorsession._protocol.address import Address
-from tensorsession._protocol.credentials import FilePath, Tls, key_fault, load_authorities, load_identity
+from tensorsession._protocol.credentials import Tls, key_fault, load_authorities, load_identity
 from tensorsession._protocol.methods import ERROR_DOMAIN
-from tensorsession.errors import Error, FailedPrecondition, InvalidArgument, Unauthenticated, _from_status
+from tensorsession.errors import Error, FailedPrecondition, Unauthenticated, _from_status
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),

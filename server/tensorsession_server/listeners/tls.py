@@ -11,7 +11,6 @@ from tensorsession._protocol.credentials import key_fault, load_authorities, loa
 from tensorsession.errors import InvalidArgument
 
 
-
 class _Loaded(NamedTuple):
     for_grpc: grpc.ServerCertificateConfiguration
     for_direct_port: ssl.SSLContext
