@@ -1,5 +1,7 @@
 """Compiled code gives what the dataflow executor gives, also when what it has assumed stops being true."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -198,3 +200,76 @@ def test_a_long_plan_carries_branches_and_references_between_its_parts(remote, c
 
     assert agreed(remote, [y], {x: [1, 2], is_long: True})[0].tolist() == [3304, 3305]
     assert agreed(remote, [y], {x: [1, 2], is_long: False})[0].tolist() == [2, 1]
+
+
+def random_program(rng, x, number, variables):
+    """Vectors as long as `x`, from steps that read and write state, branch, loop, change shapes and may fail."""
+    values = [x]
+
+    def in_a_loop(a, b):
+        total = tf.while_loop(lambda i, _: i < number + 2, lambda i, y: (i + 1, tf.tanh(y * b + a)), [0, a])[1]
+        return rng.choice([total, *tf.gradients(total, [a])])
+
+    def after_a_write(a, b):
+        with tf.control_dependencies([rng.choice(variables).assign(tf.sin(tf.stack([a[0], b[-1]])))]):
+            return a + rng.choice(variables)[0]
+
+    def after_a_check(a, b):
+        with tf.control_dependencies([tf.identity(tf.gather(b, number)), tf.stack([a, b]) @ a[:, None]]):
+            return tf.identity(a)
+
+    builders = [
+        lambda a, b: a + b,
+        lambda a, b: tf.sin(a * b) - b,
+        lambda a, b: tf.identity(tf.reshape(a[::-1], tf.shape(b))),
+        lambda a, b: tf.nn.softmax(a) * tf.cast(number, tf.float32),
+        lambda a, b: tf.reduce_sum(tf.tanh(a[:, None] @ b[None]), 0),
+        lambda a, b: a + tf.reduce_sum(tf.identity(tf.boolean_mask(b, a > 0))),
+        lambda a, b: a * tf.reduce_mean(tf.identity(tf.cast(tf.range(number + 1), tf.float32))),
+        lambda a, b: tf.strings.to_number(tf.identity(tf.as_string(a))) + b,
+        lambda a, b: tf.gradients(a[1:] * b[:-1], [a])[0],
+        lambda a, b: tf.TensorArray(tf.float32, tf.size(a)).unstack(a).read(0) * b,
+        lambda a, b: a + tf.random_uniform(tf.shape(b), seed=1),
+        lambda a, b: a + tf.reduce_sum(rng.choice(variables)),
+        lambda a, b: a + rng.choice(variables).assign_add(b[:2])[1],
+        lambda a, b: tf.cond(number > 0, lambda: a * 2, lambda: tf.identity(b)),
+        lambda a, b: tf.cond(b[0] > 0, lambda: a - variables[0][0], lambda: a),
+        in_a_loop,
+        after_a_write,
+        after_a_check,
+    ]
+    for _ in range(14):
+        a, b = (
+            tf.stop_gradient(each) if rng.random() < 0.3 else each for each in rng.choices(values[-3:] + values, k=2)
+        )
+        values.append(rng.choice(builders)(a, b))
+    return [values[-1], *rng.sample(values, 3)]
+
+
+def outcome(session, fetches, feeds, options=None):
+    try:
+        return [value.tobytes() for value in session.run(fetches, feeds, options)]
+    except tf.errors.InvalidArgumentError:
+        return None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs_agree_as_their_feeds_change(server, remote, control_flow, seed):
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    x, number = tf.placeholder(tf.float32, [None]), tf.placeholder(tf.int32, [])
+    variables = [tf.Variable([0.5, -1], use_resource=use_resource) for use_resource in (True, False)]
+    fetches = random_program(rng, x, number, variables)
+    feeds, successes = {x: noise(4), number: 1}, 0
+
+    with tf.Session(f"grpc://{server.target}", config=tf.ConfigProto(isolate_session_state=True)) as traced:
+        for session in (remote, traced):
+            session.run([variable.initializer for variable in variables])
+        for _ in range(60):
+            if rng.random() < 0.2:
+                length = rng.choice([len(feeds[x]), rng.randint(2, 8)])
+                feeds = rng.choice([{**feeds, x: numbers.normal(size=length)}, {**feeds, number: rng.randint(0, 3)}])
+            expected = outcome(traced, fetches, feeds, TRACED)
+            assert outcome(remote, fetches, feeds) == expected
+            assert outcome(remote, variables, {}) == outcome(traced, variables, {})
+            successes += expected is not None
+    assert successes
