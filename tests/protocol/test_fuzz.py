@@ -191,6 +191,10 @@ def valid_requests(raw, rng):
         "source": "g",
         "lease": {"seconds": 1},
         "give_back_after": {"seconds": 1},
+        "outputs": [{"map": ref, "items": [item(some)]}],
+        "give_back": [0],
+        "field": "x",
+        "buffer": {"name": "fuzzed", "capacity": 8, "sampler": "prioritized"},
     }
     for index in range(rng.choice([0, 2])):
         raw.TensorArrayWrite(tensor_array=known["tensor_array"], index=index, value=some, **ref)

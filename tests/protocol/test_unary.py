@@ -59,13 +59,24 @@ def test_every_call_works_unary_with_no_graph(raw):
     assert call("MapPop", map=JOBS).item.key == 1
     assert [each.key for each in call("MapPopMany", map=JOBS, count=2).items] == [2, 3]
     call("MapGiveBack", take_id=call("MapTake", map=JOBS | own, count=2).take_id, **own)
-    call("MapCommit", take_id=raw.MapTake(map=JOBS | own, count=1).take_id, **own)
+    call("MapRenewTake", take_id=(take_id := raw.MapTake(map=JOBS | own, count=1).take_id), **own)
+    call("MapCommit", take_id=take_id, **own)
+    assert call("MapDropBelow", map=JOBS, field="version", value=tensor("INT32")).dropped_items == 0
     assert "jobs" in str(call("ListResources"))
     call("MapClose", map=JOBS)
     stats = call("MapStats", map=JOBS).stats
     assert (stats.size, stats.total_popped, stats.closed) == (1, 4, True)
     assert call("MapClear", map=JOBS).dropped_items == 1
     assert call("MapDelete", map=JOBS).found
+
+    replay = {"buffer": {"name": "replay", "sampler": "max_priority"}}
+    keys = call("ReplayAdd", stack=item(ints(4, 5, 6)), priorities=[1, 2, 3], **replay).keys
+    call("ReplaySetPriorities", keys=keys[:1], priorities=[9], **replay)
+    assert call("ReplaySample", count=2, **replay).stack.fields[0].tensor == ints(4, 6)
+    call("ReplayClose", **replay)
+    assert call("ReplayStats", **replay).stats.closed
+    assert call("ReplayClear", **replay).dropped_items == 3
+    assert call("ReplayDelete", **replay).found
 
     call("ExtendSession", graph={"node": [const("c", [4], np.uint8)]}, **own)
     assert call("Run", fetches=["c"], **own).outputs[:] == [ints(4)]

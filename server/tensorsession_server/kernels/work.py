@@ -6,7 +6,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 import numpy as np
@@ -94,7 +94,8 @@ def off_loop(account: Account, function: Callable[[], T]) -> asyncio.Future[T]:
         finally:
             _worker.loop = _worker.charge = None
 
-    return asyncio.wrap_future(POOL.submit(account.tenant, work, run_began.get()))
+    context = copy_context()  # which `on_loop` hands back, so that the ledger knows whose call is asking
+    return asyncio.wrap_future(POOL.submit(account.tenant, lambda: context.run(work), run_began.get()))
 
 
 async def in_pool(account: Account, function: Callable[[], T]) -> T:
