@@ -119,7 +119,8 @@ def test_empty_and_degenerate_matrices(both):
     both.same(
         [function(empty) for function in (la.cholesky, la.eigh, la.eig, la.lu, la.sqrtm, la.svd)],
         la.svd(np.zeros((3, 0)), full_matrices=True),
-        la.cholesky(np.array([[[1.0, 2], [2, 1]], [[2, 1], [1, 2]]])),
+        # Where it fails, TensorFlow leaves the upper triangle uninitialized.
+        la.band_part(la.cholesky(np.array([[[1.0, 2], [2, 1]], [[2, 1], [1, 2]]])), -1, 0),
         la.svd(infinite, compute_uv=False),
         la.slogdet(np.zeros((2, 2))),
         la.tridiagonal_solve(tf.zeros((3, 3)), tf.ones((3, 1))),
@@ -175,4 +176,11 @@ def test_signal_processing(both):
         tf.raw_ops.RFFT(input=hidden(sound), fft_length=[500]),
         tf.raw_ops.RFFT(input=sound, fft_length=hidden([-1])),
         signal.fft2d(hidden(noise(3, dtype="complex64"))),
+    )
+
+
+def test_the_vectors_of_small_matrices_have_tensorflows_signs(both):
+    both.same(
+        [la.svd(noise(*shape, dtype="float64")) for shape in [(2, 2), (3, 4, 4), (40, 6), (4, 9), (15, 15)]],
+        [la.eigh(positive(*shape, dtype="float64")) for shape in [(2, 2), (3, 3, 3), (12, 12)]],
     )

@@ -10,6 +10,7 @@ import numpy as np
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arithmetic import narrow
 from tensorsession_server.kernels.arrays import INT32, expect_loop, require_index_dtype, require_min_rank, zeros
+from tensorsession_server.kernels.math import signs
 from tensorsession_server.kernels.math.matrices import (
     LAPACK,
     adjoint_of,
@@ -106,6 +107,7 @@ def svd(matrix: Array, *, compute_uv: bool = True, full_matrices: bool = False) 
     if compute_uv:
         u, values, turned = np.linalg.svd(matrix, full_matrices)
         v = adjoint_of(turned)
+        signs.turn_singular_vectors(matrix, u, v)
         u[spoiled] = v[spoiled] = np.nan
     else:
         u, values, v = unused, np.linalg.svd(matrix, compute_uv=False), unused
@@ -125,8 +127,11 @@ def self_adjoint_eig(matrix: Array, *, compute_v: bool = True) -> tuple[Array, A
     if not matrix.size:
         return zeros(matrix.shape[:-1], matrix.dtype), matrix if compute_v else unused
     expect_factorization(matrix.shape, matrix.dtype)
-    _require_finite(np.tril(matrix))
+    matrix = np.tril(matrix)
+    _require_finite(matrix)
     values, vectors = np.linalg.eigh(matrix) if compute_v else (np.linalg.eigvalsh(matrix), unused)
+    if compute_v:
+        signs.turn_eigenvectors(matrix, vectors)
     return narrow(values, matrix.dtype), vectors
 
 
