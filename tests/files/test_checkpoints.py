@@ -192,6 +192,37 @@ def test_a_save_that_fails_leaves_the_last_one_and_nothing_else(files_server, re
     assert (names_in(folder), remote.run(restore(folder / "a", "w"))) == (before, 1)
 
 
+COPY_AFTER_EACH_CHANGE = """
+import itertools, os, shutil
+
+def watch(name, change, numbers=itertools.count()):
+    def watched(*arguments, **options):
+        change(*arguments, **options)
+        shutil.copytree({files!r}, os.path.join({copies!r}, f"{{next(numbers):03}}"))
+    setattr(os, name, watched)
+
+for name in ("replace", "link"):
+    watch(name, getattr(os, name))
+"""
+
+
+def test_a_crash_while_a_checkpoint_is_replaced_leaves_the_old_one_or_the_new(start_server, connect, local, tmp_path):
+    files, copies = tmp_path / "files", tmp_path / "copies"
+    (tmp_path / "sitecustomize.py").write_text(COPY_AFTER_EACH_CHANGE.format(files=str(files), copies=str(copies)))
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    files.mkdir()
+    local.run(save(files / "a", {"v": 0.0, "w": 0.0}))
+    with connect(start_server("--files-dir", files, env=os.environ | {"PYTHONPATH": path})) as remote:
+        remote.run(save("a", {"v": 1.0, "w": 1.0}))
+        for number in (2.0, 3.0):
+            remote.run([save(name, {name: number}) for name in "vw"])
+            remote.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=["v", "w"], destination_prefix="a"))
+
+    states = [local.run([restore(copy / "a", name) for name in "vw"]) for copy in sorted(copies.iterdir())]
+    assert [state for state, _ in itertools.groupby(states)] == [[0, 0], [1, 1], [2, 2], [3, 3]]
+    assert not [name for name in names_in(files) if "of-9" in name or "tmp" in name]
+
+
 def test_a_restore_never_sees_half_of_a_save(remote, folder, threads):
     value = tf.placeholder(tf.float32, [])
     saving, reading = save(folder / "a", {"w": tf.fill([5000], value)}), restore(folder / "a", "w")

@@ -19,11 +19,19 @@ from tensorsession._protocol.dtypes import FROM_WIRE, STRING, TO_WIRE, Array, DT
 from tensorsession._protocol.strings import read_varint, varint
 from tensorsession._protocol.tensors import decode_shape, encode_shape
 from tensorsession._protocol.text import quote
-from tensorsession.errors import DataLoss, InvalidArgument, NotFound, Unimplemented
+from tensorsession.errors import (
+    DataLoss,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    Unimplemented,
+)
 from tensorsession.v1.checkpoint_pb2 import CheckpointEntry, CheckpointHeader
 from tensorsession.v1.graph_pb2 import VersionDef
 from tensorsession_server.kernels.io import checksums, sorted_table
-from tensorsession_server.kernels.io.files import Files, file_errors, shown
+from tensorsession_server.kernels.io.files import Files, draft_name, file_errors, shown
 from tensorsession_server.kernels.io.tensor_slices import TensorSlice
 from tensorsession_server.kernels.registry import PLAIN
 from tensorsession_server.kernels.strings.texts import Meter
@@ -34,6 +42,7 @@ _VERSION = 1
 # A checksum holds the GIL, so it is taken over this much at a time.
 _PIECE_BYTES = 4 * 1024 * 1024
 _BYTES_PER_STRING = 100
+_SPARE_COUNT = 90_000
 # A checkpoint is several files, so whoever reads or replaces one holds the lock of its name.
 _LOCKS = [threading.Lock() for _ in range(256)]
 
@@ -57,10 +66,43 @@ def _data_path(prefix: bytes, shard: int, count: int) -> bytes:
     return b"%s.data-%05d-of-%05d" % (prefix, shard, count)
 
 
-def _encoded_index(entries: dict[bytes, CheckpointEntry], shards: int) -> bytes:
+def _write_index(files: Files, prefix: bytes, entries: dict[bytes, CheckpointEntry], shards: int) -> None:
     header = CheckpointHeader(num_shards=shards, version=VersionDef(producer=_VERSION))
     encoded = {key: entry.SerializeToString() for key, entry in entries.items()}
-    return sorted_table.encode({b"": header.SerializeToString(), **encoded})
+    with files.create(_index_path(prefix)) as index:
+        index.write(sorted_table.encode({b"": header.SerializeToString(), **encoded}))
+
+
+def _install(files: Files, prefix: bytes, entries: dict[bytes, CheckpointEntry], shards: Sequence[bytes]) -> None:
+    """Makes a checkpoint of data files that are whole and synced. At each moment `prefix` is the old one or the new.
+
+    The new files need the names of the old, which cannot all change at once with the index. But those names hold the
+    index's count of shards, so an index with another count, and second names for the new files, stand in meanwhile.
+    """
+    count = len(shards)
+    spares = [count + _SPARE_COUNT, count + _SPARE_COUNT + 1]  # a crash may have left one of them in use
+
+    def discard(spare: int) -> None:
+        for shard in range(count):
+            files.discard(_data_path(prefix, shard, spare))
+
+    with _lock_of(files, prefix):
+        # There may be no old checkpoint worth keeping, and some disks have no hard links.
+        with contextlib.suppress(NotFound, DataLoss, Unimplemented, PermissionDenied, FailedPrecondition):
+            spare = spares[Reader(files, prefix).shard_count == spares[0]]
+            discard(spare)
+            try:
+                for shard, path in enumerate(shards):
+                    files.link(path, _data_path(prefix, shard, spare))
+                _write_index(files, prefix, entries, spare)
+            except ResourceExhausted:
+                discard(spare)
+                raise
+        for shard, path in enumerate(shards):
+            files.rename(path, _data_path(prefix, shard, count))
+        _write_index(files, prefix, entries, count)
+        for spare in spares:
+            discard(spare)
 
 
 def _add_entry(entries: dict[bytes, CheckpointEntry], key: bytes, entry: CheckpointEntry) -> None:
@@ -81,14 +123,10 @@ def _entry_for(dtype: DType, shape: tuple[int, ...]) -> CheckpointEntry:
 
 
 def write(files: Files, prefix: bytes, tensors: Iterable[Saved]) -> None:
-    """Nothing has its name until both files are whole and synced. Then the data takes its name, and the index last."""
     entries: dict[bytes, CheckpointEntry] = {}
-    meter = Meter()
-    with (
-        contextlib.ExitStack() as renaming,
-        files.create(_index_path(prefix)) as index,
-        files.create(_data_path(prefix, 0, 1)) as data,
-    ):
+    meter, draft = Meter(), os.path.join(os.path.dirname(prefix), draft_name().encode())
+    files.real_path(_index_path(prefix))  # so that a refusal names the client's path
+    with files.create(draft) as data:
         for key, tensor, place in tensors:
             if place is not None and place.shape != place.full_shape:
                 whole = _entry_for(tensor.dtype, place.full_shape)
@@ -100,11 +138,10 @@ def write(files: Files, prefix: bytes, tensors: Iterable[Saved]) -> None:
             entry.offset = data.tell()
             crc = _write_strings(data, tensor, meter) if tensor.dtype == STRING else _write_numbers(data, tensor)
             entry.size, entry.crc32c = data.tell() - entry.offset, checksums.masked(crc)
-        index.write(_encoded_index(entries, 1))
-        for file in (data, index):
-            file.flush()
-            os.fsync(file.fileno())
-        renaming.enter_context(_lock_of(files, prefix))
+    try:
+        _install(files, prefix, entries, [draft])
+    finally:
+        files.discard(draft)
 
 
 def _write_numbers(file: BinaryIO, tensor: Array) -> int:
@@ -147,13 +184,7 @@ def merge(files: Files, prefixes: Sequence[bytes], destination: bytes) -> None:
         for shard in range(part.shard_count):
             shards.append(_data_path(prefix, shard, part.shard_count))
             files.open(shards[-1]).close()  # so that a missing one is found before any has moved
-    with contextlib.ExitStack() as renaming, files.create(_index_path(destination)) as index:
-        index.write(_encoded_index(entries, len(shards)))
-        index.flush()
-        os.fsync(index.fileno())
-        renaming.enter_context(_lock_of(files, destination))
-        for shard, path in enumerate(shards):
-            files.rename(path, _data_path(destination, shard, len(shards)))
+    _install(files, destination, entries, shards)
     for prefix in prefixes:
         files.discard(_index_path(prefix))
 

@@ -9,8 +9,9 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 from urllib.parse import quote as percent_encode
 
@@ -40,6 +41,10 @@ _ERRORS: dict[int | None, type[Error]] = {
 
 def shown(path: bytes | str) -> str:
     return quote(path, 300)
+
+
+def draft_name() -> str:
+    return f".tensorsession-{secrets.token_hex(8)}.tmp"
 
 
 @contextlib.contextmanager
@@ -106,7 +111,7 @@ class Files:
     def create(self, path: bytes | str) -> Iterator[BinaryIO]:
         """Writes a file, and the folders above it. It takes its name, whole and synced, only if the block ends well."""
         with file_errors("write", path), self._parent(path, writing=True) as (folder, name):
-            draft = f".tensorsession-{secrets.token_hex(8)}.tmp"
+            draft = draft_name()
             descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
             try:
                 with os.fdopen(descriptor, "wb") as file:
@@ -120,12 +125,20 @@ class Files:
             os.fsync(folder)
 
     def rename(self, path: bytes | str, new_path: bytes | str) -> None:
+        self._name_anew(os.replace, "move", path, new_path)
+
+    def link(self, path: bytes | str, new_path: bytes | str) -> None:
+        """Gives a file a second name."""
+        self._name_anew(partial(os.link, follow_symlinks=False), "link", path, new_path)
+
+    def _name_anew(self, call: Callable[..., None], verb: str, path: bytes | str, new_path: bytes | str) -> None:
         with (
-            file_errors("move", path),
+            file_errors(verb, path),
             self._parent(path) as (folder, name),
             self._parent(new_path, writing=True) as (new_folder, new_name),
         ):
-            os.replace(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+            call(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+            os.fsync(new_folder)
 
     def discard(self, path: bytes | str) -> None:
         """Removes a file or an empty folder, if it can."""
