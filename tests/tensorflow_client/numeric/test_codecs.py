@@ -40,6 +40,8 @@ def test_jpeg_pixels_are_tensorflows(both, subsampling):
         image.decode_jpeg(files[0], fancy_upscaling=False),
         image.decode_jpeg(files[0], dct_method="INTEGER_ACCURATE"),
         [image.decode_and_crop_jpeg(files[0], window) for window in ([3, 5, 9, 20], [0, 17, 21, 18])],
+        [image.decode_and_crop_jpeg(files[0], [1, left, 9, width]) for left in (0, 6, 16) for width in (7, 8, 16)],
+        image.decode_and_crop_jpeg(files[0], [1, 8, 5, 6], ratio=2),
         image.extract_jpeg_shape(files[0]),
         [image.decode_image(files[0], dtype=dtype) for dtype in (tf.uint16, tf.float32)],
         image.decode_gif(files[0]),

@@ -142,7 +142,8 @@ def decode_and_crop_jpeg(
 ) -> Array:
     require_shape(crop_window, (4,), "crop_window")
     top, left, height, width = window = crop_window.tolist()
-    options = jpeg.Options(ratio, fancy_upscaling, dct_method != "INTEGER_ACCURATE", try_recover_truncated)
+    fast, columns = dct_method != "INTEGER_ACCURATE", range(left, left + width)
+    options = jpeg.Options(ratio, fancy_upscaling, fast, try_recover_truncated, columns)
     pixels = _decode(*_classified(contents, ("Jpeg",)), channels, UINT8, options)
     if not (0 <= top < top + height <= len(pixels) and 0 <= left < left + width <= pixels.shape[1]):
         raise InvalidArgument(f"crop_window {window} does not lie within the image, of shape {pixels.shape}")

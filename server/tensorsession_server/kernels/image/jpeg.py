@@ -26,6 +26,8 @@ class Options:
     smooth: bool = True
     fast: bool = True
     recover_truncated: bool = False
+    # If only these columns are wanted, libjpeg smooths as if the image had no others.
+    columns: range | None = None
 
 
 def decode(contents: bytes, channels: int, options: Options) -> Array:
@@ -40,6 +42,11 @@ def decode(contents: bytes, channels: int, options: Options) -> Array:
         image.decoderconfig = (options.ratio, options.fast)
         if in_planes:
             planes = [np.asarray(plane) for plane in image.split()]
+            if options.columns:
+                block = 8 * max(across for _, across, _, _ in image.layer) // options.ratio
+                first, last = options.columns[0], options.columns[-1]
+                nearest = np.arange(image.width).clip(first - first % block, last)
+                planes = [plane.take(nearest, 1, mode="clip") for plane in planes]
             return _to_rgb(*(_smoothed(plane, *factor) for plane, factor in zip(planes, factors, strict=True)))
         pixels = np.asarray(image).reshape(image.height, image.width, -1)
         if image.mode == "CMYK":
