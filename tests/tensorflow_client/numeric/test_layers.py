@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+from support.state_ops import fetch
+
 tf = pytest.importorskip("tensorflow").compat.v1
 
 from support.beside_tensorflow import hidden  # noqa: E402
@@ -118,3 +120,29 @@ def test_fused_recurrent_cells(both, peephole):
         gated,
         raw.GRUBlockCellGrad(r=r, u=u, c=c, d_h=cs, **gru),
     )
+
+
+def test_the_ops_of_frozen_graphs(both):
+    images, weights, paddings = noise(1, 5, 6, 3), noise(3, 3, 3, 2), [[0, 0], [1, 2], [2, 1], [0, 0]]
+    options = {"paddings": paddings, "filter": weights, "mode": "REFLECT", "strides": [1, 2, 1, 1], "padding": "SAME"}
+    both.same(
+        tf.raw_ops.FusedPadConv2D(input=images, **options),
+        tf.raw_ops.FusedResizeAndPadConv2D(input=images, size=[8, 9], resize_align_corners=True, **options),
+    )
+
+
+def test_the_batch_norm_of_early_releases(session, remote):
+    inputs = [noise(2, 5, 6, 3), *(np.exp(noise(3, seed=seed)) for seed in range(4))]
+    for scales in (False, True):
+        options = {"variance_epsilon": 0.01, "scale_after_normalization": scales}
+        want = remote.run(tf.nn.batch_norm_with_global_normalization(*inputs, **options))  # now made of other ops
+        np.testing.assert_allclose(
+            fetch(session, "BatchNormWithGlobalNormalization", *inputs, **options), want, atol=1e-5
+        )
+
+
+def test_approximate_top_k(both):
+    scores = noise(3, 20, 4)
+    both.same(tf.math.approx_max_k(scores, 2))
+    least, places = both.remote.run(tf.math.approx_min_k(scores, 5, reduction_dimension=1))  # TensorFlow needs XLA
+    assert (least == np.sort(scores, 1)[:, :5]).all() and (places == scores.argsort(1)[:, :5]).all()

@@ -161,6 +161,16 @@ def top_k_v2(value: Array, k: AnyArray, *, index_type: DType = INT32) -> tuple[A
     return top_k(value, k=scalar_int(k, "k"), index_type=index_type)
 
 
+@kernel("ApproxTopK", dtypes=FLOAT, output_names=("values", "indices"))
+def approximate_top_k(
+    value: Array, *, k: int, reduction_dimension: int = -1, is_max_k: bool = True
+) -> tuple[Array, Array]:
+    """It is exact, as it is on TensorFlow's CPU."""
+    axis = axis_in(reduction_dimension, value.ndim, "reduction_dimension")
+    positions = np.moveaxis(top_k(np.moveaxis(value if is_max_k else -value, axis, -1), k=k)[1], -1, axis)
+    return np.take_along_axis(value, positions, axis), positions
+
+
 @kernel("NthElement", dtypes=REAL)
 def nth_element(value: Array, n: Index, *, reverse: bool = False) -> Array:
     require_min_rank(value, 1, "input")
