@@ -8,6 +8,7 @@ from time import perf_counter
 from tensorsession._protocol.dtypes import dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
+from tensorsession_server.engine.batched import can_batch, run_batched
 from tensorsession_server.engine.execution import execute
 from tensorsession_server.engine.nodes import Kind
 from tensorsession_server.engine.operations import DEAD, Operation, Value, dtype_of, truth
@@ -38,6 +39,10 @@ class Callback:
 
     def __init__(self, function: Function) -> None:
         self.function = function
+        self.can_batch = can_batch(function)
+
+    def batched(self, columns: Sequence[Value], captured: Sequence[Value]) -> list[Value] | None:
+        return run_batched(self.function, columns, captured)
 
     async def __call__(self, session: SessionState, arguments: list[Value]) -> list[Value]:
         function = self.function

@@ -48,7 +48,7 @@ class Contract:
         self.ref_inputs = {place: role for place, (_, role) in enumerate(self._inputs) if isinstance(role, type)}
         self.has_data_inputs = any(role == "data" for _, role in self._inputs)
 
-        self.supplied = {word.name for word in keywords} & {"node_name", "graph_version"}
+        self.supplied = {word.name for word in keywords} & {"node_name", "graph_version", "definition"}
         self.function_attributes = [word.name for word in keywords if hints[word.name] is GraphFunction]
         unread = {*self.supplied, *self.function_attributes}
         self.readers = {word.name: Reader.of(hints[word.name]) for word in keywords if word.name not in unread}

@@ -16,6 +16,7 @@ from tensorsession._protocol.dtypes import STRING, Array, DType, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.engine.attributes import BOOL, INT, TEXT, TYPE, Attributes
 from tensorsession_server.engine.contracts import Contract
+from tensorsession_server.engine.definitions import definition_of_input
 from tensorsession_server.engine.graph import Graph
 from tensorsession_server.engine.memory import CHARGED_BYTES
 from tensorsession_server.engine.nodes import KINDS, Kind
@@ -176,7 +177,10 @@ class KernelCall(Operation):
             if keyword in attributes or keyword not in contract.defaults
         }
         for keyword in contract.supplied:
-            keywords[keyword] = name if keyword == "node_name" else graph.producer
+            if keyword == "definition":
+                keywords[keyword] = functools.partial(definition_of_input, graph, name)
+            else:
+                keywords[keyword] = name if keyword == "node_name" else graph.producer
         self.function: Callable[..., Any] = kernel.function
         if keywords:
             self.function = functools.partial(kernel.function, **keywords)

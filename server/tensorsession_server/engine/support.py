@@ -23,9 +23,12 @@ REFUSED_OPS: Mapping[str, str] = {
             CreateSummaryDbWriter SaveDataset SaveDatasetV2 SnapshotDataset SnapshotDatasetV2 FileSystemSetConfiguration
         """,
         "it would have the server contact another host": """
-            RemoteCall Rpc TryRpc RpcCall RpcClient RpcServer DataServiceDataset DataServiceDatasetV2
+            Rpc TryRpc RpcCall RpcClient RpcServer DataServiceDataset DataServiceDatasetV2
             DataServiceDatasetV3 DataServiceDatasetV4 RegisterDataset RegisterDatasetV2 DebugIdentity DebugIdentityV2
             DebugIdentityV3 DebugNanCount DebugNumericSummary
+        """,
+        "an iterator's position is not kept in checkpoints; leave it out, and `skip` what was read": """
+            SerializeIterator DeserializeIterator
         """,
         "it would stop the server": "Abort",
     }.items()
@@ -37,8 +40,8 @@ FILE_OPS = frozenset(
     ReadFile WriteFile MatchingFiles SaveV2 RestoreV2 MergeV2Checkpoints InitializeTableFromTextFile
     InitializeTableFromTextFileV2 GenerateVocabRemapping LoadAndRemapMatrix CreateSummaryFileWriter
     MatchingFilesDataset TFRecordDataset TFRecordDatasetV2 TextLineDataset FixedLengthRecordDataset
-    FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2 DatasetToTFRecord TFRecordReader TFRecordReaderV2 TextLineReader
-    TextLineReaderV2 WholeFileReader WholeFileReaderV2 FixedLengthRecordReader FixedLengthRecordReaderV2
+    FixedLengthRecordDatasetV2 CSVDataset CSVDatasetV2 DatasetToTFRecord TFRecordReaderV2 TextLineReaderV2
+    WholeFileReaderV2 FixedLengthRecordReaderV2
     """.split()  # noqa: SIM905
 )
 _MAX_LISTED = 30

@@ -19,7 +19,8 @@ Attributes are keyword-only, with TensorFlow's names and defaults. One that the 
 Their annotations: int, float, bool, str, bytes, Literal[...], DType, Shape, Array, `tuple[X, ...]` of these, and
 `X | None` for one that may be left out. A `GraphFunction` is a function of the graph's library, ready to call. The
 keyword `node_name: str` gets the node's name, with the path of its call site if it is in a function, and
-`graph_version: int` gets the graph's producer version, or 0.
+`graph_version: int` gets the graph's producer version, or 0. `definition` gets a function that serializes the nodes
+behind the first input.
 
 The return annotation gives the outputs: None, one value, a `tuple` of them, or a `list`, for which `outputs=` names
 the attribute that holds their count, types or names. A tuple may end in such a list. An op with other lists among its
@@ -33,7 +34,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeAlias, TypeVar, get_type_hints
@@ -59,6 +60,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class GraphFunction(Protocol):
     """It may be kept and called after the run that gave it has ended. Each call is a run of its own."""
+
+    can_batch: bool
+
+    def batched(self, columns: Sequence[NDArray[Any]], captured: Sequence[NDArray[Any]]) -> list[NDArray[Any]] | None:
+        """If it `can_batch`: its results for each row of `columns`, or None. It is pure, like a kernel."""
 
     async def __call__(self, session: SessionState, arguments: list[NDArray[Any]]) -> list[NDArray[Any]]:
         """Empties `arguments`."""

@@ -218,5 +218,5 @@ def test_a_refusal_names_the_ops_within_dataset_functions(remote, fresh_graph, t
     (tmp_path / "graph.pb").write_bytes(fresh_graph.as_graph_def().SerializeToString())
     checked = CliRunner().invoke(main, ["check", str(tmp_path / "graph.pb")])
     assert checked.exit_code == 1
-    for op in ("TPUOrdinalSelector", "GeneratorDataset", "PyFunc"):
+    for op in ("TPUOrdinalSelector", "PyFunc"):
         assert op in refusal.value.message and op in checked.output

@@ -72,9 +72,15 @@ def test_examples(both):
 
 def test_examples_in_a_dataset(remote):
     records = tf.data.Dataset.from_tensor_slices(EXAMPLES)
+    fixed, padded = {key: FEATURES[key] for key in ("label", "image", "name")}, {"ids": FEATURES["ids"]}
+    lines = tf.data.Dataset.from_tensor_slices(["1,2", "3,4", "5,6", "7,8", "9,", "x,1", "10,11"])
     assert_same(
         remote,
         records.map(lambda record: io.parse_single_example(record, FEATURES)),
+        records.repeat(3).map(lambda record: io.parse_single_example(record, fixed)).batch(5),
+        records.repeat(3).map(lambda record: io.parse_single_example(record, padded)).padded_batch(2),
+        lines.map(lambda line: tf.stack(io.decode_csv(line, [[0], [7]]))).ignore_errors().batch(4),
+        lines.map(lambda line: io.decode_raw(line, tf.uint8)).padded_batch(4),
         records.batch(2).map(lambda batch: io.parse_example(batch, FEATURES)),
         records.batch(2).apply(tf.data.experimental.parse_example_dataset(FEATURES)),
     )

@@ -26,8 +26,16 @@ def failing():
     return Dataset.range(8).map(lambda n: tf.gather(np.arange(8), tf.where(tf.equal(n % 3, 1), n + 99, n)))
 
 
-def wide(tensor):
-    return tf.cast(tensor, tf.int64)
+def arithmetic(row):
+    pixels, label = row["pixels"], tf.cast(row["label"], tf.float32)
+    chosen = tf.where_v2(pixels > 9, label, [1.0, 2.0, 3.0])
+    return pixels / 4 - label, chosen, label * PIXELS[:4], tf.one_hot(row["label"], 5), tf.constant("same")
+
+
+def rearranged(row):
+    pixels, word = row["pixels"], row["word"]
+    joined = tf.concat([pixels[::-1, 1:], tf.ones([2, 1]), tf.transpose(tf.reshape(pixels, [-1, 2]))], 1)
+    return joined, tf.stack([word, "x"])[0], tf.unstack(pixels)[1], tf.split(pixels, 3, 1)[2], tf.expand_dims(word, 0)
 
 
 def tuned():
@@ -88,6 +96,18 @@ CASES = {
         Dataset.range(3).map(lambda _: tf.random.uniform([2], seed=5)).repeat(2),
         Dataset.range(7).apply(experimental.map_and_batch(lambda n: n * n, 3)),
         tf.compat.v2.data.Dataset.range(4).map(lambda n: n + 1),
+    ],
+    "mapping many at once": lambda: [
+        dataset.batch(4)
+        for dataset in (
+            slices().map(arithmetic),
+            slices().map(rearranged),
+            slices().map(lambda row: tf.one_hot([row["label"], 1], 3, axis=0)),
+            slices().map(lambda row: tf.gather(PIXELS, row["label"])),
+            slices().map(lambda row: tf.raw_ops.Equal(x=row["pixels"], y=[1.0, 2.0], incompatible_shape_error=False)),
+            slices().map(lambda row: 12 // (row["label"] - 6)).ignore_errors(),
+            growing().map(lambda steps, n: tf.size(steps * n)),
+        )
     ],
     "batching": lambda: [
         slices().batch(4),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ from tensorsession._protocol.dtypes import VARIANT, Array, dtype_name
 from tensorsession.errors import DataLoss, Error, InvalidArgument
 from tensorsession_server.kernels import work
 from tensorsession_server.kernels.arrays import INT64, full, int_list, per_axis, require_rank, reserve_result
+from tensorsession_server.kernels.data.columns import components_of, gather, rows_at_once, rows_of, stack
 from tensorsession_server.kernels.data.dataset import (
     UNKNOWN,
     Cursor,
@@ -23,7 +25,6 @@ from tensorsession_server.kernels.data.dataset import (
     dataset_in,
     derived,
     elements_in,
-    rows_at_once,
     sole_result,
     variant_of,
     weight,
@@ -32,7 +33,6 @@ from tensorsession_server.kernels.data.mapping import NEVER_IGNORED, Closure, be
 from tensorsession_server.kernels.data.sources import row_count
 from tensorsession_server.kernels.registry import AnyArray, GraphFunction, Index, kernel
 from tensorsession_server.kernels.sparse.batching import serialize
-from tensorsession_server.kernels.stateful.joining import stacked
 from tensorsession_server.resources.elements import Element
 
 _Join: TypeAlias = Callable[[list[Item]], Element]
@@ -49,7 +49,7 @@ class _Batch(Cursor):
         super().__init__(parent)
         self._source = source.open(self)
         self._size, self._drops, self._join = size, drops, join
-        self._fused = source.fuses == "map" and join is _stack
+        self._fused = source.fuses == "map" and join is stack
         self._ended = False
 
     async def _drop(self, count: int) -> None:
@@ -78,38 +78,6 @@ class _Batch(Cursor):
             self.refund(self._charged - before)
 
 
-def gather(columns: Sequence[Array], numbers: list[int]) -> Element:
-    for column in columns:
-        reserve_result((len(numbers), *column.shape[1:]), column.dtype)
-    rows = np.array(numbers, np.intp)
-    # `take` is quicker, but would first copy all of a column that is not contiguous.
-    return tuple([column.take(rows, 0) if column.flags.c_contiguous else column[rows] for column in columns])
-
-
-def _components(elements: list[Element]) -> list[tuple[Array, ...]]:
-    if len(set(map(len, elements))) > 1:
-        raise InvalidArgument("the elements of a batch have different numbers of components")
-    components = list(zip(*elements, strict=True))
-    for position, tensors in enumerate(components):
-        if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
-            raise InvalidArgument(f"component {position} has the types {', '.join(sorted(map(dtype_name, dtypes)))}")
-    return components
-
-
-def _stack(elements: list[Element]) -> Element:
-    batch = []
-    for position, tensors in enumerate(_components(elements)):
-        shape = tensors[0].shape
-        for tensor in tensors:
-            if tensor.shape != shape:
-                raise InvalidArgument(
-                    f"component {position} has shape {shape} in one element of a batch and {tensor.shape} in another; "
-                    "use padded_batch"
-                )
-        batch.append(stacked(tensors, shape, tensors[0].dtype))
-    return tuple(batch)
-
-
 def _padded_shape(limit: tuple[int | None, ...], tensors: Sequence[Array], position: int) -> list[int]:
     """`limit`, with the greatest size among the tensors wherever it has none."""
     found = {tensor.shape for tensor in tensors}
@@ -121,7 +89,7 @@ def _padded_shape(limit: tuple[int | None, ...], tensors: Sequence[Array], posit
 
 
 def _pad(shapes: Sequence[tuple[int | None, ...]], fillers: Sequence[Array], elements: list[Element]) -> Element:
-    components, batch = _components(elements), []
+    components, batch = components_of(elements), []
     if len(components) != len(shapes):
         raise InvalidArgument(f"the elements have {len(components)} components, but there are {len(shapes)} shapes")
     for position, (tensors, shape, filler) in enumerate(zip(components, shapes, fillers, strict=True)):
@@ -136,16 +104,17 @@ def _pad(shapes: Sequence[tuple[int | None, ...]], fillers: Sequence[Array], ele
 
 
 def in_one_batch(source: Dataset) -> Dataset:
-    return derived(partial(_Batch, source.elements(), 2**63, False, _stack), UNKNOWN, [source])
+    return derived(partial(_Batch, source.elements(), 2**63, False, stack), UNKNOWN, [source])
 
 
 def _batched(
     source: Dataset, batch_size: Array, drops: bool, join: _Join | None = None, tensors: Sequence[Array] = ()
 ) -> AnyArray:
     size, count = at_least(1, batch_size, "batch_size"), source.cardinality
-    join = join or (_stack if source.columns is None else partial(gather, source.columns))
+    join = join or (stack if source.columns is None else partial(gather, source.columns))
     total = count if count < 0 else count // size if drops else -(-count // size)
-    return variant_of(derived(partial(_Batch, source, size, drops, join), total, [source], tensors))
+    batches = derived(partial(_Batch, source, size, drops, join), total, [source], tensors)
+    return variant_of(replace(batches, batch_size=size if drops else -1))
 
 
 @kernel("BatchDataset")
@@ -198,7 +167,7 @@ def padded_batch_v2(input_dataset: AnyArray, batch_size: Index, *operands: AnyAr
 
 
 def _as_sparse(limit: tuple[int | None, ...], elements: list[Element]) -> Element:
-    tensors, *others = _components(elements)
+    tensors, *others = components_of(elements)
     if others:
         raise InvalidArgument("a sparse batch needs elements of one component")
     shape = np.array([len(tensors), *_padded_shape(limit, tensors, 0)], INT64)
@@ -232,7 +201,7 @@ class _Unbatch(Cursor):
             self._columns, self._rows, self._weight = items[0], range(count), size
         most = min(most, rows_at_once(self._columns))
         rows, self._rows = self._rows[:most], self._rows[most:]
-        return [tuple([column[row, ...] for column in self._columns]) for row in rows]
+        return rows_of(self._columns, rows)
 
 
 def _unbatched(source: Dataset) -> Dataset:
@@ -246,7 +215,7 @@ def unbatch(input_dataset: AnyArray) -> AnyArray:
 
 class _Rebatch(_Batch):
     def __init__(self, rows: Dataset, sizes: list[int], drops: bool, parent: Cursor) -> None:
-        super().__init__(rows, sizes[0], drops, _stack, parent)
+        super().__init__(rows, sizes[0], drops, stack, parent)
         self._sizes = itertools.cycle(sizes)
 
     async def _take(self, most: int) -> list[Item]:

@@ -9,12 +9,12 @@ from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, Literal, TypeAlias
 
-from tensorsession._protocol.dtypes import VARIANT, Array, dtype_name
+from tensorsession._protocol.dtypes import STRING, VARIANT, Array, dtype_name
 from tensorsession.errors import InvalidArgument, ResourceExhausted
 from tensorsession_server.kernels.arrays import scalar_int
 from tensorsession_server.kernels.context import SessionState
+from tensorsession_server.kernels.data.columns import rows_at_once, rows_of
 from tensorsession_server.kernels.stateful.variants import things_in
-from tensorsession_server.kernels.work import LARGE_BYTES
 from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import box, compact, size_of, unbox
 
@@ -62,6 +62,8 @@ class Dataset:
     caches: tuple[Cache, ...] = ()
     depth: int = 1
     stages: int = 1
+    # If its elements are batches that are known to have one size: that size. Otherwise -1.
+    batch_size: int = -1
 
     @cached_property
     def nbytes(self) -> int:
@@ -81,9 +83,12 @@ def derived(
     columns: tuple[Array, ...] | None = None,
     in_order: bool = False,
     cache: Cache | None = None,
+    keeps_batches: bool = False,
 ) -> Dataset:
     """A dataset that reads `inputs` and keeps `tensors`."""
     inputs, kept = list(inputs), {id(tensor): tensor for tensor in tensors}
+    sizes = {each.batch_size for each in inputs}
+    batch_size = sizes.pop() if keeps_batches and len(sizes) == 1 else -1
     captured = (things_in(tensor)[0] for tensor in kept.values() if tensor.dtype == VARIANT and tensor.size == 1)
     inputs += [thing for thing in captured if isinstance(thing, Dataset)]
     depth, stages = 1 + max((each.depth for each in inputs), default=0), 1 + sum(each.stages for each in inputs)
@@ -96,12 +101,12 @@ def derived(
     kept.update({id(tensor): tensor for each in inputs for tensor in each.tensors})
     caches = tuple({*(each for source in inputs for each in source.caches), *([cache] if cache else [])})
     cardinality = UNKNOWN if cardinality >= 2**63 else cardinality
-    return Dataset(open, cardinality, columns, in_order, None, tuple(kept.values()), caches, depth, stages)
+    return Dataset(open, cardinality, columns, in_order, None, tuple(kept.values()), caches, depth, stages, batch_size)
 
 
 def chosen_from(source: Dataset, open: Callable[[Cursor], Cursor], cardinality: int) -> Dataset:
     """A dataset whose items are some of those of `source`, in any order."""
-    return derived(open, cardinality, [source], columns=source.columns)
+    return derived(open, cardinality, [source], columns=source.columns, keeps_batches=True)
 
 
 def dataset_in(variant: Array) -> Dataset:
@@ -139,7 +144,8 @@ def weight(items: Sequence[Item]) -> int:
         for tensor in element:
             size += _TENSOR_BYTES + tensor.nbytes
             if tensor.dtype.hasobject:
-                size += size_of(tensor) + _OBJECT_BYTES * tensor.size
+                is_record = not tensor.ndim and tensor.dtype is STRING  # the usual case, which `size_of` is slow at
+                size += (len(tensor.item()) if is_record else size_of(tensor)) + _OBJECT_BYTES * tensor.size
     return size
 
 
@@ -238,11 +244,6 @@ class Listed(Cursor):
         return items
 
 
-def rows_at_once(columns: Sequence[Array]) -> int:
-    """So many that whoever buffers them has little to copy."""
-    return 1 + LARGE_BYTES // (1 + sum(column[:1].nbytes for column in columns))
-
-
 class _Rows(Cursor):
     def __init__(self, dataset: Dataset, parent: Cursor) -> None:
         super().__init__(parent)
@@ -251,5 +252,4 @@ class _Rows(Cursor):
         self._numbers = dataset.open(self)
 
     async def _take(self, most: int) -> list[Item]:
-        numbers = await self._numbers.take(min(most, self._most))
-        return [tuple([column[row, ...] for column in self._columns]) for row in numbers]
+        return rows_of(self._columns, await self._numbers.take(min(most, self._most)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,10 +11,8 @@ from tensorsession._protocol.dtypes import STRING, VARIANT, dtype_name
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels import work
 from tensorsession_server.kernels.arrays import require_rank
-from tensorsession_server.kernels.context import SessionState
-from tensorsession_server.kernels.data.dataset import elements_in, variant_of
+from tensorsession_server.kernels.data.dataset import Cursor, Dataset, Item, derived, elements_in, variant_of
 from tensorsession_server.kernels.data.examples import Feature, Wanted, parse
-from tensorsession_server.kernels.data.mapping import Closure, mapped
 from tensorsession_server.kernels.ragged.variants import to_variant
 from tensorsession_server.kernels.registry import AnyArray, DType, Index, Mask, Shape, kernel
 from tensorsession_server.kernels.sparse.batching import serialize
@@ -102,6 +100,20 @@ def parse_example_v2(
     return parse(serialized, wanted, _NOTHING)[0].flat()
 
 
+class _Parsing(Cursor):
+    def __init__(self, source: Dataset, components: Callable[[AnyArray], list[AnyArray]], parent: Cursor) -> None:
+        super().__init__(parent)
+        self._source = source.open(self)
+        self._components = components
+
+    async def _take(self, most: int) -> list[Item]:
+        if not (items := await self._source.take(1)):
+            return []
+        if len(items[0]) != 1:
+            raise InvalidArgument("the elements to parse must have one component")
+        return [tuple(await work.compute(self.account, items[0][0].nbytes, partial(self._components, *items[0])))]
+
+
 @kernel("ParseExampleDataset", "ParseExampleDatasetV2", "ExperimentalParseExampleDataset")
 def parse_example_dataset(
     input_dataset: AnyArray,
@@ -132,10 +144,8 @@ def parse_example_dataset(
         tensors = [*sparse, *parsed.dense, *ragged]
         return [tensors[place] for place in order]
 
-    async def function(session: SessionState, arguments: list[AnyArray]) -> list[AnyArray]:
-        return await work.compute(session.account, arguments[0].nbytes, partial(components, arguments[0]))
-
-    return variant_of(mapped(elements_in(input_dataset), Closure(function, dense_defaults), True))
+    source = elements_in(input_dataset)
+    return variant_of(derived(partial(_Parsing, source, components), source.cardinality, [source], dense_defaults))
 
 
 def _named(prefix: str, *names: str) -> tuple[str, ...]:

@@ -9,10 +9,10 @@ from itertools import islice
 
 import numpy as np
 
-from tensorsession._protocol.dtypes import Array
 from tensorsession_server.kernels import work
 from tensorsession_server.kernels.arrays import INT64
-from tensorsession_server.kernels.data.batching import flag, gather
+from tensorsession_server.kernels.data.batching import flag
+from tensorsession_server.kernels.data.columns import gather
 from tensorsession_server.kernels.data.dataset import (
     INFINITE,
     UNKNOWN,
@@ -27,7 +27,7 @@ from tensorsession_server.kernels.data.dataset import (
     variant_of,
 )
 from tensorsession_server.kernels.data.interleaving import dataset_from
-from tensorsession_server.kernels.data.mapping import Closure
+from tensorsession_server.kernels.data.mapping import Closure, closures
 from tensorsession_server.kernels.data.sources import listing, slices_of
 from tensorsession_server.kernels.registry import AnyArray, DType, GraphFunction, Index, kernel
 from tensorsession_server.resources.elements import ENTRY_OVERHEAD, Element
@@ -71,15 +71,6 @@ def window(input_dataset: AnyArray, size: Index, shift: Index, stride: Index, dr
     span, count = (at_least(1, size, "size") - 1) * gap + 1, source.cardinality
     total = count if count < 0 else len(range(0, count - span + 1 if drops else count, step))
     return variant_of(derived(partial(_Window, source, span, step, gap, drops), total, [source]))
-
-
-def _closures(operands: Sequence[Array], *functions: tuple[GraphFunction, tuple[DType, ...]]) -> list[Closure]:
-    """Shares out the captured tensors, by each function's list of their types."""
-    closures, start = [], 0
-    for function, dtypes in functions:
-        closures.append(Closure(function, operands[start : start + len(dtypes)]))
-        start += len(dtypes)
-    return closures
 
 
 class _ByKey(Cursor):
@@ -151,7 +142,7 @@ def group_by_window(
     Twindow_size_func_other_arguments: tuple[DType, ...] = (),
 ) -> AnyArray:
     source = elements_in(input_dataset)
-    functions = _closures(
+    functions = closures(
         captured,
         (key_func, Tkey_func_other_arguments),
         (reduce_func, Treduce_func_other_arguments),
@@ -193,7 +184,7 @@ def group_by_reducer(
     Tfinalize_func_other_arguments: tuple[DType, ...] = (),
 ) -> AnyArray:
     source = elements_in(input_dataset)
-    functions = _closures(
+    functions = closures(
         captured,
         (key_func, Tkey_func_other_arguments),
         (init_func, Tinit_func_other_arguments),

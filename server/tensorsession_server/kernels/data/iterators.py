@@ -23,10 +23,12 @@ from tensorsession_server.kernels.stateful.resources import (
     name_for_this_run,
     name_in,
     name_in_session,
+    new_name,
     resolve,
 )
 from tensorsession_server.kernels.stateful.tables import initialize_table
 from tensorsession_server.kernels.stateful.variants import OptionalValue
+from tensorsession_server.memory.ledger import Account
 from tensorsession_server.memory.values import box, compact
 from tensorsession_server.resources.elements import Element
 from tensorsession_server.resources.resource_name import ResourceName
@@ -34,6 +36,7 @@ from tensorsession_server.resources.shapes import compatible, describe
 from tensorsession_server.resources.waiting import waiting_on
 
 _HANDLE_PREFIX = b"iterator:"
+_ITERATOR_BYTES = 1024
 
 
 class Iterator:
@@ -47,8 +50,13 @@ class Iterator:
         self.starting = asyncio.Lock()
 
     def start(self, context: Context, dataset: Dataset) -> None:
-        self.destroy()
+        self.stop()
         self.current = Pass(context.session, dataset)
+
+    def started(self) -> Pass:
+        if self.current is None:
+            raise FailedPrecondition(f"iterator {quote(self.name)} has not been initialized; run its initializer first")
+        return self.current
 
     def require_dtypes(self, dtypes: tuple[DType, ...]) -> None:
         if dtypes != self.dtypes:
@@ -56,6 +64,9 @@ class Iterator:
             raise InvalidArgument(f"iterator {quote(self.name)} gives ({has}), but the op has ({wants})")
 
     def destroy(self) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         current, self.current = self.current, None
         if current is not None:
             current.close()
@@ -97,7 +108,27 @@ async def one_shot_iterator(
     return handle_to(name)
 
 
-@kernel("AnonymousIterator", "AnonymousIteratorV3", changes_state=False)
+class _Lasting(Iterator):
+    """It outlives its run, and a loop can make any number, so each is charged for until it is deleted."""
+
+    def __init__(self, name: str, dtypes: tuple[DType, ...], account: Account) -> None:
+        super().__init__(name, dtypes)
+        account.charge(_ITERATOR_BYTES)
+        self._account = account
+
+    def destroy(self) -> None:
+        self._account.refund(_ITERATOR_BYTES)
+        super().destroy()
+
+
+@kernel("AnonymousIterator")
+def lasting_iterator(context: Context, *, output_types: tuple[DType, ...]) -> AnyArray:
+    name = new_name(Iterator, "iterator")
+    lookup_or_create(context, Iterator, name, lambda account: _Lasting(name.name, output_types, account))
+    return handle_to(name)
+
+
+@kernel("AnonymousIteratorV3", changes_state=False)
 def anonymous_iterator(context: Context, *, output_types: tuple[DType, ...]) -> AnyArray:
     name = name_for_this_run(context, Iterator, "iterator")
     _open(context, name, output_types)
@@ -119,12 +150,14 @@ def make_iterator(context: Context, dataset: AnyArray, iterator: AnyArray) -> No
     resolve(context, iterator, Iterator).start(context, dataset_in(dataset))
 
 
-@kernel("IteratorToStringHandle", changes_state=False)
+@kernel("IteratorToStringHandle", "MultiDeviceIteratorToStringHandle", changes_state=False)
 def to_string_handle(context: Context, resource_handle: AnyArray) -> AnyArray:
     return np.array(_HANDLE_PREFIX + resolve(context, resource_handle, Iterator).name.encode(), STRING)
 
 
-@kernel("IteratorFromStringHandle", "IteratorFromStringHandleV2", changes_state=False)
+@kernel(
+    "IteratorFromStringHandle", "IteratorFromStringHandleV2", "MultiDeviceIteratorFromStringHandle", changes_state=False
+)
 def from_string_handle(context: Context, string_handle: AnyArray, *, output_types: tuple[DType, ...] = ()) -> AnyArray:
     text: bytes = sole_result([string_handle], STRING, "string_handle").item()
     if not text.startswith(_HANDLE_PREFIX):
@@ -158,23 +191,24 @@ def _checked(element: Sequence[AnyArray], dtypes: tuple[DType, ...], shapes: tup
     return list(map(compact, element))
 
 
+def outputs_of(element: Element | None, dtypes: tuple[DType, ...], shapes: tuple[Shape, ...]) -> list[AnyArray]:
+    if element is None:
+        raise OutOfRange("End of sequence")  # programs look for TensorFlow's words
+    return _checked(element, dtypes, shapes)
+
+
 async def _next(context: Context, handle: AnyArray, dtypes: tuple[DType, ...]) -> Element | None:
     found = resolve(context, handle, Iterator)
     found.require_dtypes(dtypes)
-    if found.current is None:
-        raise FailedPrecondition(f"iterator {quote(found.name)} has not been initialized; run its initializer first")
     with waiting_on("iterator", found.name):
-        return await found.current.next()
+        return await found.started().next()
 
 
 @kernel("IteratorGetNext", "IteratorGetNextSync", outputs="output_types", blocks=False)
 async def get_next(
     context: Context, iterator: AnyArray, *, output_types: tuple[DType, ...], output_shapes: tuple[Shape, ...]
 ) -> list[AnyArray]:
-    element = await _next(context, iterator, output_types)
-    if element is None:
-        raise OutOfRange("End of sequence")  # programs look for TensorFlow's words
-    return _checked(element, output_types, output_shapes)
+    return outputs_of(await _next(context, iterator, output_types), output_types, output_shapes)
 
 
 @kernel("IteratorGetNextAsOptional", blocks=False)

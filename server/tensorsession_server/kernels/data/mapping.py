@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,8 @@ import numpy as np
 
 from tensorsession._protocol.dtypes import STRING, Array
 from tensorsession.errors import Error, InvalidArgument, OutOfRange
+from tensorsession_server.kernels import work
+from tensorsession_server.kernels.data.columns import rows_of, stack
 from tensorsession_server.kernels.data.dataset import (
     UNKNOWN,
     Cursor,
@@ -40,6 +43,15 @@ class Closure:
         return self.function(cursor.scope.session, [*arguments, *self.captured])
 
 
+def closures(operands: Sequence[Array], *functions: tuple[GraphFunction, tuple[DType, ...]]) -> list[Closure]:
+    """Shares out the captured tensors, by each function's list of their types."""
+    made, start = [], 0
+    for function, dtypes in functions:
+        made.append(Closure(function, operands[start : start + len(dtypes)]))
+        start += len(dtypes)
+    return made
+
+
 def before_settings(operands: Sequence[Array], count: int) -> tuple[Sequence[Array], Sequence[Array]]:
     """Splits an op's inputs into the captured tensors and the `count` settings that follow them."""
     if len(operands) < count:
@@ -55,10 +67,12 @@ class _Map(Cursor):
         self._keeps_cardinality = keeps_cardinality
 
     async def _take(self, most: int) -> list[Item]:
-        if not (items := await self._source.take(1)):
-            return []
+        items = await self._source.take(1)
+        return items and await self._map(items[0])
+
+    async def _map(self, element: Item) -> list[Item]:
         try:
-            return [await self._apply(items[0])]
+            return [await self._apply(element)]
         except OutOfRange as error:
             if self._keeps_cardinality:
                 raise InvalidArgument(f"{error.message}, in a function that may not end its dataset") from None
@@ -68,10 +82,50 @@ class _Map(Cursor):
         return tuple(await self._function(self, element))
 
 
+class _MapInBulk(_Map):
+    """Calls the function once for many elements. If that ever fails, it takes them one at a time from then on."""
+
+    def __init__(self, source: Dataset, function: Closure, keeps_cardinality: bool, parent: Cursor) -> None:
+        super().__init__(source, function, keeps_cardinality, parent)
+        self._waiting: deque[Item] = deque()
+        self._failed = False
+        # How many elements are little work, going by the last.
+        self._room = 1
+
+    async def _take(self, most: int) -> list[Item]:
+        if not self._waiting:
+            items = await self._source.take(1 if self._failed else min(most, self._room))
+            if len(items) < 2:
+                return items and self._measured(items, await self._map(items[0]))
+            self.charge(size := weight(items))
+            try:
+                columns = await work.compute(self.account, size, partial(self._apply_to_all, items))
+            finally:
+                self.refund(size)
+            if columns is not None:
+                return self._measured(items, rows_of(columns, range(len(items))))
+            self._failed = True
+            self._waiting += self.hold(items)
+        element = self._waiting.popleft()
+        self.release([element])
+        return await self._map(element)
+
+    def _apply_to_all(self, elements: list[Item]) -> list[Array] | None:
+        try:
+            columns = stack(elements)
+        except Error:
+            return None
+        return self._function.function.batched(columns, self._function.captured) if columns else None
+
+    def _measured(self, elements: list[Item], results: list[Item]) -> list[Item]:
+        self._room = max(1, work.LARGE_BYTES // (1 + max(weight(elements[-1:]), weight(results[-1:]))))
+        return results
+
+
 def mapped(source: Dataset, function: Closure, keeps_cardinality: bool) -> Dataset:
     total = source.cardinality if keeps_cardinality else UNKNOWN
-    opener = partial(_Map, source, function, keeps_cardinality)
-    return replace(derived(opener, total, [source], function.captured), fuses="map")
+    opener = partial(_MapInBulk if function.function.can_batch else _Map, source, function, keeps_cardinality)
+    return replace(derived(opener, total, [source], function.captured, keeps_batches=True), fuses="map")
 
 
 def _register_map(*ops: str, settings: int) -> None:
@@ -135,7 +189,8 @@ def _register_filter(*ops: str, settings: int = 0, stops: bool = False) -> None:
     @kernel(*ops, constant_time=True)
     def filter_dataset(input_dataset: AnyArray, *operands: AnyArray, predicate: GraphFunction) -> AnyArray:
         source, function = elements_in(input_dataset), Closure(predicate, before_settings(operands, settings)[0])
-        return variant_of(derived(partial(_Filter, source, function, stops), UNKNOWN, [source], function.captured))
+        opener = partial(_Filter, source, function, stops)
+        return variant_of(derived(opener, UNKNOWN, [source], function.captured, keeps_batches=True))
 
 
 _register_filter("FilterDataset")

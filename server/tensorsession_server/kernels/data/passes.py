@@ -30,15 +30,15 @@ class Pass:
         self._own: dict[str, Any] = {}
         private = cast("dict[str, Any]", ChainMap(self._own, session.private))
         self.scope = Scope(dataclasses.replace(session, private=private))
-        self._root = Cursor(self.scope)
+        self.root = Cursor(self.scope)
         self._lock = asyncio.Lock()
         self._loop_turn_ends = perf_counter() + _TURN_SECONDS
         self._callers = 0
-        self._closed = False
+        self.closed = False
         self._work: Coroutine[Any, Any, list[Element]] | None = None
         self._awaited: asyncio.Future[Any] | None = None
         try:
-            self._cursor: Cursor | None = self._root.adopt(dataset)
+            self._cursor: Cursor | None = self.root.adopt(dataset)
         except Error:
             self._release()
             raise
@@ -57,7 +57,7 @@ class Pass:
                 return await self._advance()
         finally:
             self._callers -= 1
-            if self._closed and not self._callers:
+            if self.closed and not self._callers:
                 self._free()
 
     def __aiter__(self) -> Pass:
@@ -75,7 +75,7 @@ class Pass:
 
     def close(self) -> None:
         """Frees all that it holds, once those who wait for an element have been served."""
-        self._closed = True
+        self.closed = True
         if not self._callers:
             self._free()
 
@@ -121,7 +121,7 @@ class Pass:
         self._release()
 
     def _release(self) -> None:
-        self._root.close()
+        self.root.close()
         while self._own:
             if hasattr(thing := self._own.popitem()[1], "destroy"):
                 thing.destroy()

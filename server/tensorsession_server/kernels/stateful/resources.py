@@ -32,9 +32,13 @@ def at_end_of_run(context: Context, cleanup: Callable[[], object]) -> None:
     context.at_exit(end)
 
 
+def new_name(kind: type, label: str) -> ResourceName:
+    return ResourceName(kind, None, f"{label} #{next(_serial_numbers)}")  # no node's name has a space
+
+
 def name_for_this_run(context: Context, kind: type, label: str) -> ResourceName:
     """A new name. Whatever has it when the run ends is destroyed."""
-    name = ResourceName(kind, None, f"{label} #{next(_serial_numbers)}")  # no node's name has a space
+    name = new_name(kind, label)
     at_end_of_run(context, lambda: delete(context, name))
     return name
 
