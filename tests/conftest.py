@@ -45,6 +45,15 @@ def _shared_shards():
     running.stop()
 
 
+@pytest.fixture(scope="session")
+def files_server(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("files")
+    running = RunningServer("--files-dir", directory, "--max-memory", "256MiB")
+    running.directory = directory
+    yield running
+    running.stop()
+
+
 @pytest.fixture
 def server(_shared_server):
     """One server for all tests, with nothing left in it by earlier ones."""

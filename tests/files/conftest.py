@@ -3,17 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from support.servers import RunningServer
-
-
-@pytest.fixture(scope="session")
-def files_server(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("files")
-    running = RunningServer("--files-dir", directory, "--max-memory", "256MiB")
-    running.directory = directory
-    yield running
-    running.stop()
-
 
 @pytest.fixture
 def folder(files_server):
