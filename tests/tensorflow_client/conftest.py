@@ -27,3 +27,11 @@ def control_flow(request):
         tf.disable_control_flow_v2()
     yield
     tf.enable_control_flow_v2()
+
+
+@pytest.fixture
+def both(remote):
+    from support.beside_tensorflow import beside
+
+    with beside(remote) as pair:
+        yield pair

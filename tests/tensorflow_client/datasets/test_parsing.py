@@ -8,16 +8,10 @@ import pytest
 
 tf = pytest.importorskip("tensorflow").compat.v1
 
-from support.beside_tensorflow import beside, hidden  # noqa: E402
+from support.beside_tensorflow import hidden  # noqa: E402
 from support.datasets import assert_same  # noqa: E402
 
 io, train = tf.io, tf.train
-
-
-@pytest.fixture
-def both(remote):
-    with beside(remote) as pair:
-        yield pair
 
 
 def feature(values):

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from tensorsession._protocol.dtypes import STRING, Array, DType, dtype_name
+from tensorsession._protocol.dtypes import STRING, Array, dtype_name
 from tensorsession._protocol.text import quote
 from tensorsession.errors import Error, InvalidArgument
 from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64, INT32, INT64, int_list
@@ -21,6 +21,7 @@ from tensorsession_server.kernels.data.file_datasets import from_files, text_of
 from tensorsession_server.kernels.data.mapping import before_settings
 from tensorsession_server.kernels.io.files import Files, shown
 from tensorsession_server.kernels.registry import AnyArray, Index, kernel
+from tensorsession_server.kernels.strings.numbers import number_in
 from tensorsession_server.kernels.strings.texts import Meter
 from tensorsession_server.kernels.work import reserve_bytes
 from tensorsession_server.memory.values import size_of
@@ -34,20 +35,6 @@ _LINE_BREAK = re.compile(rb"[\r\n]")
 
 class _Unclosed(InvalidArgument):
     """A record ends within quotes. In a file, it goes on in the next line."""
-
-
-def _number(field: bytes, dtype: DType) -> Any:
-    try:
-        if b"_" in field:  # which only Python allows
-            raise ValueError
-        if dtype.kind == "f":
-            return float.fromhex(field.decode()) if b"x" in field.lower() else float(field)
-        number, limit = int(field), 1 << 8 * dtype.itemsize - 1
-        if -limit <= number < limit:
-            return number
-    except (ValueError, OverflowError):
-        pass
-    raise InvalidArgument(f"{quote(field)} is not a valid {dtype.name}")
 
 
 class _Format:
@@ -94,7 +81,7 @@ class _Format:
         values = []
         for field, dtype, default in zip(fields, self.dtypes, self._defaults, strict=True):
             if field and field != self._missing:
-                values.append(field if dtype.hasobject else _number(field, dtype))
+                values.append(field if dtype.hasobject else number_in(field, dtype))
             elif default is None:
                 raise InvalidArgument(f"field {len(values)} is missing, and has no default")
             else:

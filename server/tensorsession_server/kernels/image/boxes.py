@@ -12,8 +12,9 @@ from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import FLOAT32, expect_loop, require_rank, require_shape
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.image.pixels import floats, require_boxes, scalar_float
+from tensorsession_server.kernels.random.draws import from_seed, with_generator
 from tensorsession_server.kernels.random.philox import Philox
-from tensorsession_server.kernels.random.streams import Words, from_seed, with_generator
+from tensorsession_server.kernels.random.streams import Words
 from tensorsession_server.kernels.registry import FLOAT, INTEGER, AnyArray, Array, Index, kernel
 
 Crop: TypeAlias = tuple[Array, Array, Array]

@@ -15,8 +15,8 @@ from tensorsession_server.kernels.audio.wav import wav_file
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.image import png
 from tensorsession_server.kernels.image.pixels import UINT8, scalar_float
-from tensorsession_server.kernels.io.event_files import _append_summary
-from tensorsession_server.kernels.io.summaries import _field, _summary
+from tensorsession_server.kernels.io.event_files import append_summary
+from tensorsession_server.kernels.io.summaries import delimited_field, summary_of
 from tensorsession_server.kernels.registry import FLOAT, AnyArray, Array, Index, kernel
 from tensorsession_server.kernels.strings.texts import scalar_text
 from tensorsession_server.kernels.work import reserve, reserve_bytes
@@ -41,9 +41,9 @@ def _first_of(
     name, items = b"%s/%s" % (scalar_text(tag, "tag"), noun), batch[:most]
     expect_loop(8 * len(items), 0)
     reserve_bytes(3 * (len(items) * (len(name) + 200) + items.nbytes))
-    return _summary(
+    return summary_of(
         [
-            _field(_TAG, b"%s/%d" % (name, at) if most > 1 else name) + _field(field, describe(item))
+            delimited_field(_TAG, b"%s/%d" % (name, at) if most > 1 else name) + delimited_field(field, describe(item))
             for at, item in enumerate(items)
         ]
     )
@@ -69,7 +69,7 @@ def image_summary(tag: AnyArray, tensor: Array, *, max_images: int = 3, bad_colo
 
     def describe(image: Array) -> bytes:
         pixels = image if image.dtype == UINT8 else _to_bytes(image, _RED if bad_color is None else bad_color)
-        return b"".join(map(_integer_field, (_HEIGHT, _WIDTH, _COLORSPACE), image.shape)) + _field(
+        return b"".join(map(_integer_field, (_HEIGHT, _WIDTH, _COLORSPACE), image.shape)) + delimited_field(
             _PNG, png.encode(pixels)
         )
 
@@ -86,8 +86,8 @@ def audio_summary(tag: AnyArray, tensor: Array, sample_rate: Array, *, max_outpu
         return (
             struct.pack("<Bf", _SAMPLE_RATE << 3 | _FIXED_32, rate)
             + b"".join(map(_integer_field, (_CHANNELS, _FRAMES), sound.shape[::-1]))
-            + _field(_WAV, wav_file(sound, max(round(float(rate)), 1)))
-            + _field(_CONTENT_TYPE, b"audio/wav")
+            + delimited_field(_WAV, wav_file(sound, max(round(float(rate)), 1)))
+            + delimited_field(_CONTENT_TYPE, b"audio/wav")
         )
 
     return _first_of(tensor if tensor.ndim == 3 else tensor[..., None], max_outputs, tag, b"audio", _AUDIO, describe)
@@ -104,7 +104,7 @@ async def write_images(
     *,
     max_images: int = 3,
 ) -> None:
-    await _append_summary(
+    await append_summary(
         context, writer, step, lambda: image_summary(tag, tensor, max_images=max_images, bad_color=bad_color)
     )
 
@@ -120,6 +120,6 @@ async def write_sounds(
     *,
     max_outputs: int = 3,
 ) -> None:
-    await _append_summary(
+    await append_summary(
         context, writer, step, lambda: audio_summary(tag, tensor, sample_rate, max_outputs=max_outputs)
     )

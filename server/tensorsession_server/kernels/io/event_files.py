@@ -15,7 +15,7 @@ from tensorsession_server.kernels.data.records import framed
 from tensorsession_server.kernels.io import summaries
 from tensorsession_server.kernels.io.access import one_string, with_files
 from tensorsession_server.kernels.io.files import Files
-from tensorsession_server.kernels.io.summaries import _field
+from tensorsession_server.kernels.io.summaries import delimited_field
 from tensorsession_server.kernels.registry import PLAIN, REAL, AnyArray, Array, Index, kernel
 from tensorsession_server.kernels.stateful.resources import (
     delete,
@@ -38,7 +38,7 @@ _FILE_START = b"events.out.tfevents."
 def _event(step: int, field: int, content: bytes) -> bytes:
     reserve_bytes(3 * len(content))
     head = _TIME_KEY + struct.pack("<d", time.time()) + _STEP_KEY + varint(step % 2**64)
-    return head + _field(field, content)
+    return head + delimited_field(field, content)
 
 
 @kernel("SummaryWriter")
@@ -86,7 +86,7 @@ async def _append(context: Context, writer: AnyArray, event: Callable[[], bytes]
     await with_files(context, lambda files: files.append(path, framed(event())))
 
 
-async def _append_summary(context: Context, writer: AnyArray, step: Index, summary: Callable[[], AnyArray]) -> None:
+async def append_summary(context: Context, writer: AnyArray, step: Index, summary: Callable[[], AnyArray]) -> None:
     await _append(context, writer, lambda: _event(scalar_int(step, "step"), _SUMMARY, summary().item()))
 
 
@@ -94,22 +94,22 @@ async def _append_summary(context: Context, writer: AnyArray, step: Index, summa
 async def write_tensor(
     context: Context, writer: AnyArray, step: Index, tensor: Array, tag: AnyArray, metadata: AnyArray
 ) -> None:
-    await _append_summary(context, writer, step, lambda: summaries.tensor_summary(tag, tensor, metadata))
+    await append_summary(context, writer, step, lambda: summaries.tensor_summary(tag, tensor, metadata))
 
 
 @kernel("WriteScalarSummary", dtypes=REAL, blocks=False)
 async def write_scalar(context: Context, writer: AnyArray, step: Index, tag: AnyArray, value: Array) -> None:
-    await _append_summary(context, writer, step, lambda: summaries.scalar_summary(tag, value))
+    await append_summary(context, writer, step, lambda: summaries.scalar_summary(tag, value))
 
 
 @kernel("WriteHistogramSummary", dtypes=REAL, blocks=False)
 async def write_histogram(context: Context, writer: AnyArray, step: Index, tag: AnyArray, values: Array) -> None:
-    await _append_summary(context, writer, step, lambda: summaries.histogram_summary(tag, values))
+    await append_summary(context, writer, step, lambda: summaries.histogram_summary(tag, values))
 
 
 @kernel("WriteRawProtoSummary", blocks=False)
 async def write_serialized(context: Context, writer: AnyArray, step: Index, tensor: AnyArray) -> None:
-    await _append_summary(context, writer, step, lambda: summaries.merge_summary(tensor))
+    await append_summary(context, writer, step, lambda: summaries.merge_summary(tensor))
 
 
 @kernel("WriteGraphSummary", blocks=False)

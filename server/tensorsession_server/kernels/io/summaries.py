@@ -11,7 +11,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tensorsession._protocol.dtypes import STRING, dtype_name
+from tensorsession._protocol.dtypes import STRING
 from tensorsession._protocol.strings import join_strings
 from tensorsession._protocol.tensors import encode_tensor
 from tensorsession._protocol.text import quote
@@ -19,6 +19,7 @@ from tensorsession.errors import InvalidArgument
 from tensorsession.v1.tensor_pb2 import TensorProto
 from tensorsession_server.kernels.arrays import FLOAT64, require_rank
 from tensorsession_server.kernels.registry import PLAIN, REAL, AnyArray, Array, kernel
+from tensorsession_server.kernels.strings.texts import require_strings
 from tensorsession_server.kernels.work import reserve, reserve_bytes
 from tensorsession_server.memory.values import size_of
 
@@ -31,7 +32,7 @@ _LARGEST = float(np.finfo(np.float64).max)
 _BYTES_PER_VALUE = 100
 
 
-def _field(number: int, content: bytes) -> bytes:
+def delimited_field(number: int, content: bytes) -> bytes:
     return bytes([number << 3 | _DELIMITED]) + join_strings([content])
 
 
@@ -40,8 +41,8 @@ def _contents(message: bytes, number: int) -> list[bytes]:
     return [field.data for field in fields if (field.field_number, field.wire_type) == (number, _DELIMITED)]
 
 
-def _summary(values: list[bytes]) -> AnyArray:
-    return np.array(b"".join(_field(_VALUE, value) for value in values), STRING)
+def summary_of(values: list[bytes]) -> AnyArray:
+    return np.array(b"".join(delimited_field(_VALUE, value) for value in values), STRING)
 
 
 def _reserve_copy(*arrays: AnyArray) -> None:
@@ -49,8 +50,7 @@ def _reserve_copy(*arrays: AnyArray) -> None:
 
 
 def _strings(array: AnyArray, name: str) -> list[bytes]:
-    if array.dtype != STRING:
-        raise InvalidArgument(f"{name} must hold strings, not {dtype_name(array.dtype)}")
+    require_strings(array, name)
     _reserve_copy(array)
     return list(array.flat)
 
@@ -66,7 +66,7 @@ def scalar_summary(tags: AnyArray, values: Array) -> AnyArray:
         raise InvalidArgument(f"tags and values need the same shape, but have shapes {tags.shape} and {values.shape}")
     key = bytes([_SIMPLE_VALUE << 3 | _FIXED_32])
     pairs = zip(_strings(tags, "tags"), values.astype("<f4").flat, strict=True)
-    return _summary([_field(_TAG, tag) + key + value.tobytes() for tag, value in pairs])
+    return summary_of([delimited_field(_TAG, tag) + key + value.tobytes() for tag, value in pairs])
 
 
 @cache
@@ -89,9 +89,9 @@ def histogram_summary(tag: AnyArray, values: Array) -> AnyArray:
     kept = (counts > 0) | np.append(counts[1:] > 0, True)  # a run of empty buckets becomes one
     figures = flat.min(initial=_LARGEST), flat.max(initial=-_LARGEST), flat.size, flat.sum(), flat @ flat
     histogram = b"".join(struct.pack("<Bd", number << 3 | _FIXED_64, x) for number, x in enumerate(figures, 1))
-    histogram += _field(_BUCKET_LIMITS, limits[kept].astype("<f8").tobytes())
-    histogram += _field(_BUCKET_COUNTS, counts[kept].astype("<f8").tobytes())
-    return _summary([_field(_TAG, name) + _field(_HISTOGRAM, histogram)])
+    histogram += delimited_field(_BUCKET_LIMITS, limits[kept].astype("<f8").tobytes())
+    histogram += delimited_field(_BUCKET_COUNTS, counts[kept].astype("<f8").tobytes())
+    return summary_of([delimited_field(_TAG, name) + delimited_field(_HISTOGRAM, histogram)])
 
 
 @kernel("TensorSummaryV2", dtypes=PLAIN)
@@ -100,7 +100,7 @@ def tensor_summary(tag: AnyArray, tensor: Array, metadata: AnyArray) -> AnyArray
     proto = TensorProto()
     encode_tensor(tensor, proto)
     fields = {_TAG: _string(tag, "tag"), _TENSOR: proto.SerializeToString(), _METADATA: _string(metadata, "metadata")}
-    return _summary([b"".join(_field(number, content) for number, content in fields.items())])
+    return summary_of([b"".join(delimited_field(number, content) for number, content in fields.items())])
 
 
 @kernel("MergeSummary")
@@ -116,4 +116,4 @@ def merge_summary(*summaries: AnyArray) -> AnyArray:
         if tag in seen:
             raise InvalidArgument(f"tag {quote(tag)} comes twice")
         seen.add(tag)
-    return _summary(values)
+    return summary_of(values)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from tensorsession_server.kernels.io.files import Files, file_errors, shown
 from tensorsession_server.kernels.registry import AnyArray, Array, DType, Index, kernel
 from tensorsession_server.kernels.stateful.references import both_forms, resolve_either
 from tensorsession_server.kernels.stateful.tables import initialize_table
+from tensorsession_server.kernels.strings.numbers import number_in
 from tensorsession_server.kernels.strings.texts import Meter
 from tensorsession_server.kernels.work import reserve
 from tensorsession_server.resources.table import Table
@@ -77,16 +77,10 @@ def _column(lines: list[bytes], index: int, dtype: DType, delimiter: bytes, offs
             raise InvalidArgument(f"line {number + 1} has {len(fields)} columns, and so no column {index}")
         field = fields[max(index, 0)]
         try:
-            column[number] = field if dtype == STRING else _number(field, dtype)
-        except (ValueError, OverflowError):
+            column[number] = field if dtype == STRING else number_in(field, dtype)
+        except InvalidArgument:
             raise InvalidArgument(f"{quote(field)} in line {number + 1} is no {dtype_name(dtype)}") from None
     return column + offset if dtype == INT32 else column  # TensorFlow moves these too, and no others
-
-
-def _number(field: bytes, dtype: DType) -> Any:
-    if b"_" in field:  # which Python alone takes for a separator
-        raise ValueError
-    return float(field) if dtype.kind == "f" else int(field)
 
 
 @kernel(*both_forms("InitializeTableFromTextFile"), blocks=False)

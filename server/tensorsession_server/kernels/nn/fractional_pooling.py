@@ -20,8 +20,8 @@ from tensorsession_server.kernels.arrays import (
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.nn.maxima import added_at
 from tensorsession_server.kernels.random import philox
+from tensorsession_server.kernels.random.draws import with_generator
 from tensorsession_server.kernels.random.philox import Philox
-from tensorsession_server.kernels.random.streams import with_generator
 from tensorsession_server.kernels.registry import HALF, REAL, Array, Index, kernel
 from tensorsession_server.kernels.work import reserve
 

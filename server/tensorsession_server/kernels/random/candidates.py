@@ -13,8 +13,9 @@ from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.kernels.arrays import FLOAT32, FLOAT64, INT32, INT64, require_rank, zeros
 from tensorsession_server.kernels.context import Context
-from tensorsession_server.kernels.random.philox import Philox
-from tensorsession_server.kernels.random.streams import least_unbiased, to_uniform, with_generator
+from tensorsession_server.kernels.random.draws import with_generator
+from tensorsession_server.kernels.random.philox import Philox, to_uniform
+from tensorsession_server.kernels.random.streams import least_unbiased
 from tensorsession_server.kernels.registry import Array, kernel
 from tensorsession_server.kernels.stateful import updating
 from tensorsession_server.kernels.work import compute, in_pool, reserve, reserve_bytes

@@ -17,15 +17,15 @@ from tensorsession_server.kernels.arithmetic import broadcast_shape
 from tensorsession_server.kernels.arrays import FLOAT64, INT64, empty, expect_loop, shape_operand
 from tensorsession_server.kernels.context import Context
 from tensorsession_server.kernels.math import special
-from tensorsession_server.kernels.random.philox import Philox
-from tensorsession_server.kernels.random.streams import (
+from tensorsession_server.kernels.random.draws import (
     BLOCKS_PER_VALUE,
-    Lanes,
     from_seed,
     from_state,
     require_dtype,
     with_generator,
 )
+from tensorsession_server.kernels.random.philox import Philox
+from tensorsession_server.kernels.random.streams import Lanes
 from tensorsession_server.kernels.registry import FLOAT, INDEX, AnyArray, Array, DType, Index, kernel
 
 # From a generator, each value's place in the order of drawing, and each value's parameters.

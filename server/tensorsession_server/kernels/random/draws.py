@@ -6,7 +6,7 @@ import math
 import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,12 +22,14 @@ from tensorsession_server.kernels.work import compute, reserve
 
 Distribution: TypeAlias = Callable[[Philox, int, DType], Array]
 
+T = TypeVar("T")
+
 _UINT64: DType = np.dtype("uint64")
 _FULL_INTEGER = INDEX | {np.dtype("uint32"), _UINT64}
 _PHILOX_ALGORITHM, _THREEFRY_ALGORITHM, _ANY_ALGORITHM = 1, 2, 3
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 # A stateful node moves on by this many blocks for each value, which leaves room for retries.
-_BLOCKS_PER_VALUE = 256
+BLOCKS_PER_VALUE = 256
 # A value takes about as long to draw as these bytes take to add.
 _WORK_PER_VALUE = 32
 _MOST_STOCKED = 32768
@@ -45,14 +47,14 @@ class _Draw:
     blocks: int
 
 
-def _require_dtype(dtype: DType, allowed: Collection[DType]) -> None:
+def require_dtype(dtype: DType, allowed: Collection[DType]) -> None:
     if dtype not in allowed:
         names = ", ".join(sorted(map(dtype_name, allowed)))
         raise InvalidArgument(f"the op cannot draw {dtype_name(dtype)}, only {names}")
 
 
 def _tensor(distribution: Distribution, shape: Array, dtype: DType, allowed: Collection[DType]) -> _Draw:
-    _require_dtype(dtype, allowed)
+    require_dtype(dtype, allowed)
     sizes = shape_operand(shape, "shape")
     count = math.prod(sizes)
 
@@ -60,7 +62,7 @@ def _tensor(distribution: Distribution, shape: Array, dtype: DType, allowed: Col
         reserve_result(sizes, dtype)
         return distribution(generator, count, dtype).reshape(sizes)
 
-    return _Draw(make, count, count * _BLOCKS_PER_VALUE)
+    return _Draw(make, count, count * BLOCKS_PER_VALUE)
 
 
 def _integers(shape: Array, minval: Array, maxval: Array) -> _Draw:
@@ -82,7 +84,7 @@ def _integers(shape: Array, minval: Array, maxval: Array) -> _Draw:
 
 
 def _classes(logits: Array, num_samples: Array, dtype: DType) -> _Draw:
-    _require_dtype(dtype, INDEX)
+    require_dtype(dtype, INDEX)
     samples = scalar_int(num_samples, "num_samples")
     if logits.ndim != 2 or not logits.shape[1]:
         raise InvalidArgument(f"logits must be a matrix with at least one column, but has shape {logits.shape}")
@@ -102,7 +104,7 @@ def _classes(logits: Array, num_samples: Array, dtype: DType) -> _Draw:
             classes[row] = totals[row].searchsorted(targets[row], "right")
         return classes
 
-    return _Draw(make, logits.size + rows * samples, rows * -(-samples // 4) * 8 * _BLOCKS_PER_VALUE)
+    return _Draw(make, logits.size + rows * samples, rows * -(-samples // 4) * 8 * BLOCKS_PER_VALUE)
 
 
 def _shuffle(value: Array) -> _Draw:
@@ -128,9 +130,16 @@ def _take(context: Context, node_name: str, seed: int, seed2: int, blocks: int) 
     return generator
 
 
+async def with_generator(
+    context: Context, node_name: str, seed: int, seed2: int, make: Callable[[Philox], T], *, size: int, blocks: int
+) -> T:
+    """Calls `make` with the node's generator, which moves on by `blocks`. The work is that of `size` plain draws."""
+    generator = _take(context, node_name, seed, seed2, blocks)
+    return await compute(context.session.account, size * _WORK_PER_VALUE, lambda: make(generator))
+
+
 async def _advance(context: Context, node_name: str, seed: int, seed2: int, draw: _Draw) -> Array:
-    generator = _take(context, node_name, seed, seed2, draw.blocks)
-    return await compute(context.session.account, draw.size * _WORK_PER_VALUE, lambda: draw.make(generator))
+    return await with_generator(context, node_name, seed, seed2, draw.make, size=draw.size, blocks=draw.blocks)
 
 
 class _Stock:
@@ -154,7 +163,7 @@ class _Stock:
         private[key] = self
 
     def draw(self, context: Context, generator: Philox, count: int, dtype: DType, is_normal: bool) -> Array:
-        stride = count * _BLOCKS_PER_VALUE
+        stride = count * BLOCKS_PER_VALUE
         if (generator.key, generator.counter, count) != self._next:
             self._rows, self._draws = [], 1
         if not self._rows:
@@ -178,7 +187,7 @@ def _from_numpy(distribution: Distribution) -> Distribution:
     return draw
 
 
-def _from_seed(seed: Array) -> Philox:
+def from_seed(seed: Array) -> Philox:
     """Scrambles a seed, so that near seeds give unrelated streams."""
     if seed.shape != (2,) or seed.dtype not in _FULL_INTEGER:
         raise InvalidArgument(f"the seed must be two integers, but is {dtype_name(seed.dtype)} of shape {seed.shape}")
@@ -187,7 +196,7 @@ def _from_seed(seed: Array) -> Philox:
     return Philox(key, stream << 64)
 
 
-def _from_state(key: Array, counter: Array, algorithm: Array) -> Philox:
+def from_state(key: Array, counter: Array, algorithm: Array) -> Philox:
     if scalar_int(algorithm, "alg") not in (_PHILOX_ALGORITHM, _ANY_ALGORITHM):
         error = Unimplemented if algorithm == _THREEFRY_ALGORITHM else InvalidArgument
         raise error(f"alg is {algorithm}, but the only algorithm is Philox, {_PHILOX_ALGORITHM}")
@@ -219,12 +228,12 @@ def _register_stateful(op: str, distribution: Distribution) -> None:
 
 def _register_stateless(op: str, distribution: Distribution, allowed: Collection[DType], default: DType) -> None:
     @kernel(op)
-    def from_seed(shape: Index, seed: AnyArray, *, dtype: DType = default) -> Array:
-        return _tensor(distribution, shape, dtype, allowed).make(_from_seed(seed))
+    def draw_from_seed(shape: Index, seed: AnyArray, *, dtype: DType = default) -> Array:
+        return _tensor(distribution, shape, dtype, allowed).make(from_seed(seed))
 
     @kernel(f"{op}V2")
-    def from_state(shape: Index, key: AnyArray, counter: AnyArray, alg: Index, *, dtype: DType = default) -> Array:
-        return _tensor(distribution, shape, dtype, allowed).make(_from_state(key, counter, alg))
+    def draw_from_state(shape: Index, key: AnyArray, counter: AnyArray, alg: Index, *, dtype: DType = default) -> Array:
+        return _tensor(distribution, shape, dtype, allowed).make(from_state(key, counter, alg))
 
 
 _register_stateful("RandomUniform", philox.uniform)
@@ -245,14 +254,14 @@ async def random_integers(
 
 @kernel("StatelessRandomUniformInt")
 def integers_from_seed(shape: Index, seed: Index, minval: Index, maxval: Index) -> Array:
-    return _integers(shape, minval, maxval).make(_from_seed(seed))
+    return _integers(shape, minval, maxval).make(from_seed(seed))
 
 
 @kernel("StatelessRandomUniformIntV2")
 def integers_from_state(
     shape: Index, key: AnyArray, counter: AnyArray, alg: Index, minval: Index, maxval: Index
 ) -> Array:
-    return _integers(shape, minval, maxval).make(_from_state(key, counter, alg))
+    return _integers(shape, minval, maxval).make(from_state(key, counter, alg))
 
 
 @kernel("Multinomial", dtypes=FLOAT, blocks=False)
@@ -271,7 +280,7 @@ async def multinomial(
 
 @kernel("StatelessMultinomial", dtypes=FLOAT)
 def multinomial_from_seed(logits: Array, num_samples: Index, seed: Index, *, output_dtype: DType = INT64) -> Array:
-    return _classes(logits, num_samples, output_dtype).make(_from_seed(seed))
+    return _classes(logits, num_samples, output_dtype).make(from_seed(seed))
 
 
 @kernel("RandomShuffle", blocks=False)
@@ -281,12 +290,12 @@ async def random_shuffle(context: Context, value: Array, *, node_name: str, seed
 
 @kernel("StatelessShuffle")
 def shuffle_from_state(value: Array, key: AnyArray, counter: AnyArray, alg: Index) -> Array:
-    return _shuffle(value).make(_from_state(key, counter, alg))
+    return _shuffle(value).make(from_state(key, counter, alg))
 
 
 @kernel("StatelessRandomGetKeyCounter", output_names=("key", "counter"))
 def key_and_counter(seed: Index) -> tuple[Array, Array]:
-    generator = _from_seed(seed)
+    generator = from_seed(seed)
     return np.array([generator.key], _UINT64), np.array([0, generator.counter >> 64], _UINT64)
 
 

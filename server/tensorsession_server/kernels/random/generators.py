@@ -10,7 +10,7 @@ import numpy as np
 from tensorsession.errors import InvalidArgument, NotFound
 from tensorsession_server.kernels.arrays import INT64, require_integers, reserve_result, scalar_int, shape_operand
 from tensorsession_server.kernels.context import Context
-from tensorsession_server.kernels.random.streams import BLOCKS_PER_VALUE, from_state, require_dtype
+from tensorsession_server.kernels.random.draws import BLOCKS_PER_VALUE, from_state, require_dtype
 from tensorsession_server.kernels.registry import INTEGER, AnyArray, Array, DType, Index, kernel
 from tensorsession_server.kernels.stateful.resources import lookup, name_in
 from tensorsession_server.kernels.work import compute

@@ -107,7 +107,7 @@ def _fill(generator: Philox, count: int, dtype: DType, convert: Callable[[Array,
     return _in_pieces(count, dtype, lambda first, blocks: convert(generator.skip(first).words(4 * blocks), dtype))
 
 
-def _to_uniform(words: Array, dtype: DType) -> Array:
+def to_uniform(words: Array, dtype: DType) -> Array:
     """Random bits as the mantissa of a number in [1, 2), less 1."""
     if dtype == FLOAT64:
         words = words[0::2].astype(np.uint64) << 32 | words[1::2]
@@ -117,9 +117,9 @@ def _to_uniform(words: Array, dtype: DType) -> Array:
     return fraction
 
 
-def _to_normal(words: Array, dtype: DType) -> Array:
+def to_normal(words: Array, dtype: DType) -> Array:
     """The Box-Muller transform, in float32 or float64."""
-    values = _to_uniform(words, FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    values = to_uniform(words, FLOAT64 if dtype == FLOAT64 else FLOAT32)
     radius = np.sqrt(-2 * np.log(np.maximum(values[0::2], 1e-7)))
     angle = (2 * math.pi * values[1::2].astype(FLOAT64)).astype(values.dtype)
     values[0::2], values[1::2] = radius * np.sin(angle), radius * np.cos(angle)
@@ -127,18 +127,18 @@ def _to_normal(words: Array, dtype: DType) -> Array:
 
 
 def uniform(generator: Philox, count: int, dtype: DType) -> Array:
-    return _fill(generator, count, dtype, _to_uniform)
+    return _fill(generator, count, dtype, to_uniform)
 
 
 def normal(generator: Philox, count: int, dtype: DType) -> Array:
-    return _fill(generator, count, dtype, _to_normal)
+    return _fill(generator, count, dtype, to_normal)
 
 
 def in_advance(generator: Philox, draws: int, stride: int, count: int, dtype: DType, is_normal: bool) -> Array:
     """A row for each of several `uniform` or `normal` draws, whose places in the stream are `stride` blocks apart."""
     blocks = np.arange(-(-count // _per_block(dtype)), dtype=np.uint64)
     words = generator.blocks_at((np.arange(draws, dtype=np.uint64)[:, None] * stride + blocks).reshape(-1))
-    values = (_to_normal if is_normal else _to_uniform)(words.reshape(-1), dtype)
+    values = (to_normal if is_normal else to_uniform)(words.reshape(-1), dtype)
     return values.reshape(draws, -1)[:, :count].astype(dtype, copy=False)
 
 
@@ -159,7 +159,7 @@ def truncated_normal(generator: Philox, count: int, dtype: DType) -> Array:
         source = generator.skip(first * stretch)
         while pending.size:
             words = source.blocks_at(pending.astype(np.uint64) * stretch)
-            for candidates in _to_normal(words.reshape(-1), dtype).reshape(-1, per_block).T:
+            for candidates in to_normal(words.reshape(-1), dtype).reshape(-1, per_block).T:
                 taken = np.flatnonzero((np.abs(candidates) < 2) & (filled < per_block))
                 values[pending[taken], filled[taken]] = candidates[taken]
                 filled[taken] += 1

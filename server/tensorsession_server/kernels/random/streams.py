@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
 from tensorsession_server.kernels.arrays import FLOAT64
-from tensorsession_server.kernels.context import Context
-from tensorsession_server.kernels.random import draws, philox
-from tensorsession_server.kernels.random.philox import Philox
+from tensorsession_server.kernels.random.philox import Philox, to_normal, to_uniform
 from tensorsession_server.kernels.registry import Array
-
-T = TypeVar("T")
-
-from_seed, from_state, require_dtype = draws._from_seed, draws._from_state, draws._require_dtype
-to_uniform = philox._to_uniform
-BLOCKS_PER_VALUE = 256
-
-
-async def with_generator(
-    context: Context, node_name: str, seed: int, seed2: int, make: Callable[[Philox], T], *, size: int, blocks: int
-) -> T:
-    """Calls `make` with the node's generator, which moves on by `blocks`. The work is that of `size` plain draws."""
-    return cast(T, await draws._advance(context, node_name, seed, seed2, draws._Draw(cast(Any, make), size, blocks)))
 
 
 def least_unbiased(bound: int, bits: int) -> int:
@@ -57,7 +42,7 @@ class Lanes:
 
     def __init__(self, generator: Philox, starts: Array) -> None:
         self._generator, self._next = generator, starts.astype(np.uint64)
-        self.uniform, self.normal = self._source(philox._to_uniform), self._source(philox._to_normal)
+        self.uniform, self.normal = self._source(to_uniform), self._source(to_normal)
 
     def _source(self, convert: Callable[[Array, Any], Array]) -> Callable[[Array], Array]:
         """Gives a float64 for each of some lanes. A block makes two, and TensorFlow spends the second one first."""

@@ -63,6 +63,21 @@ def as_string(
     return strings_of(texts, input.shape)
 
 
+def number_in(field: bytes, dtype: DType) -> Any:
+    """Of a field in a CSV or vocabulary file."""
+    try:
+        if b"_" in field:  # which only Python allows
+            raise ValueError
+        if dtype.kind == "f":
+            return float.fromhex(field.decode()) if b"x" in field.lower() else float(field)
+        number, limit = int(field), 1 << 8 * dtype.itemsize - 1
+        if -limit <= number < limit:
+            return number
+    except (ValueError, OverflowError):
+        pass
+    raise InvalidArgument(f"{quote(field)} is not a valid {dtype.name}")
+
+
 def _parse_float(text: bytes) -> float | None:
     if _DECIMAL.fullmatch(text):
         return float(text)
