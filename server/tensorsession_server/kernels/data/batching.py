@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -113,8 +112,7 @@ def _batched(
     size, count = at_least(1, batch_size, "batch_size"), source.cardinality
     join = join or (stack if source.columns is None else partial(gather, source.columns))
     total = count if count < 0 else count // size if drops else -(-count // size)
-    batches = derived(partial(_Batch, source, size, drops, join), total, [source], tensors)
-    return variant_of(replace(batches, batch_size=size if drops else -1))
+    return variant_of(derived(partial(_Batch, source, size, drops, join), total, [source], tensors))
 
 
 @kernel("BatchDataset")

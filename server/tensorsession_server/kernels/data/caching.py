@@ -63,5 +63,5 @@ def cache_dataset(context: Context, input_dataset: AnyArray, filename: AnyArray,
         cache = Cache(context.session.account)
     opener = partial(_open, source, cache)
     return variant_of(
-        derived(opener, source.cardinality, [source], columns=source.columns, cache=cache, keeps_batches=True)
+        derived(opener, source.cardinality, [source], columns=source.columns, cache=cache)
     )

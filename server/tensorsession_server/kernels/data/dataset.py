@@ -62,8 +62,6 @@ class Dataset:
     caches: tuple[Cache, ...] = ()
     depth: int = 1
     stages: int = 1
-    # If its elements are batches that are known to have one size: that size. Otherwise -1.
-    batch_size: int = -1
 
     @cached_property
     def nbytes(self) -> int:
@@ -83,12 +81,9 @@ def derived(
     columns: tuple[Array, ...] | None = None,
     in_order: bool = False,
     cache: Cache | None = None,
-    keeps_batches: bool = False,
 ) -> Dataset:
     """A dataset that reads `inputs` and keeps `tensors`."""
     inputs, kept = list(inputs), {id(tensor): tensor for tensor in tensors}
-    sizes = {each.batch_size for each in inputs}
-    batch_size = sizes.pop() if keeps_batches and len(sizes) == 1 else -1
     captured = (things_in(tensor)[0] for tensor in kept.values() if tensor.dtype == VARIANT and tensor.size == 1)
     inputs += [thing for thing in captured if isinstance(thing, Dataset)]
     depth, stages = 1 + max((each.depth for each in inputs), default=0), 1 + sum(each.stages for each in inputs)
@@ -101,12 +96,12 @@ def derived(
     kept.update({id(tensor): tensor for each in inputs for tensor in each.tensors})
     caches = tuple({*(each for source in inputs for each in source.caches), *([cache] if cache else [])})
     cardinality = UNKNOWN if cardinality >= 2**63 else cardinality
-    return Dataset(open, cardinality, columns, in_order, None, tuple(kept.values()), caches, depth, stages, batch_size)
+    return Dataset(open, cardinality, columns, in_order, None, tuple(kept.values()), caches, depth, stages)
 
 
 def chosen_from(source: Dataset, open: Callable[[Cursor], Cursor], cardinality: int) -> Dataset:
     """A dataset whose items are some of those of `source`, in any order."""
-    return derived(open, cardinality, [source], columns=source.columns, keeps_batches=True)
+    return derived(open, cardinality, [source], columns=source.columns)
 
 
 def dataset_in(variant: Array) -> Dataset:

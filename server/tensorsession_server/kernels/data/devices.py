@@ -175,8 +175,8 @@ async def next_for_device(
 
 @kernel("ComputeBatchSize")
 def batch_size(input_dataset: AnyArray) -> AnyArray:
-    """A strategy divides batches evenly if it knows their size, and otherwise by `divide_batches`."""
-    return np.array(dataset_in(input_dataset).batch_size, INT64)
+    """Not known. A strategy then uses `divide_batches`, which is what TensorFlow's sharding makes it do anyway."""
+    return np.array(-1, INT64)
 
 
 class _Pieces(Cursor):

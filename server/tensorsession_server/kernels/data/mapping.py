@@ -125,7 +125,7 @@ class _MapInBulk(_Map):
 def mapped(source: Dataset, function: Closure, keeps_cardinality: bool) -> Dataset:
     total = source.cardinality if keeps_cardinality else UNKNOWN
     opener = partial(_MapInBulk if function.function.can_batch else _Map, source, function, keeps_cardinality)
-    return replace(derived(opener, total, [source], function.captured, keeps_batches=True), fuses="map")
+    return replace(derived(opener, total, [source], function.captured), fuses="map")
 
 
 def _register_map(*ops: str, settings: int) -> None:
@@ -190,7 +190,7 @@ def _register_filter(*ops: str, settings: int = 0, stops: bool = False) -> None:
     def filter_dataset(input_dataset: AnyArray, *operands: AnyArray, predicate: GraphFunction) -> AnyArray:
         source, function = elements_in(input_dataset), Closure(predicate, before_settings(operands, settings)[0])
         opener = partial(_Filter, source, function, stops)
-        return variant_of(derived(opener, UNKNOWN, [source], function.captured, keeps_batches=True))
+        return variant_of(derived(opener, UNKNOWN, [source], function.captured))
 
 
 _register_filter("FilterDataset")

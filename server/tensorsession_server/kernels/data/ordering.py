@@ -159,7 +159,7 @@ def concatenate(input_dataset: AnyArray, another_dataset: AnyArray) -> AnyArray:
     first, second = dataset_in(input_dataset).elements(), dataset_in(another_dataset).elements()
     sizes = first.cardinality, second.cardinality
     total = INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
-    return variant_of(derived(partial(_Concatenate, first, second), total, [first, second], keeps_batches=True))
+    return variant_of(derived(partial(_Concatenate, first, second), total, [first, second]))
 
 
 class _Zip(Cursor):
@@ -193,7 +193,7 @@ def zip_datasets(first: AnyArray, *others: AnyArray) -> AnyArray:
     if all(source.in_order for source in sources):
         return variant_of(slices_of(tuple(column for source in sources for column in source.columns or ()), total))
     sources = [source.elements() for source in sources]
-    return variant_of(derived(partial(_Zip, sources), total, sources, keeps_batches=True))
+    return variant_of(derived(partial(_Zip, sources), total, sources))
 
 
 class _Counted(Cursor):
