@@ -62,6 +62,4 @@ def cache_dataset(context: Context, input_dataset: AnyArray, filename: AnyArray,
     else:
         cache = Cache(context.session.account)
     opener = partial(_open, source, cache)
-    return variant_of(
-        derived(opener, source.cardinality, [source], columns=source.columns, cache=cache)
-    )
+    return variant_of(derived(opener, source.cardinality, [source], columns=source.columns, cache=cache))

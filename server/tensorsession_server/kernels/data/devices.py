@@ -175,7 +175,7 @@ async def next_for_device(
 
 @kernel("ComputeBatchSize")
 def batch_size(input_dataset: AnyArray) -> AnyArray:
-    """Not known. A strategy then uses `divide_batches`, which is what TensorFlow's sharding makes it do anyway."""
+    """Not known, so that a strategy uses `divide_batches`."""
     return np.array(-1, INT64)
 
 
