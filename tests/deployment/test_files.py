@@ -19,7 +19,12 @@ def test_the_workflow_is_valid():
 
 def test_the_shell_scripts_are_clean():
     require("shellcheck")
-    scripts = ["scripts/install-tools", "scripts/check-protocol", "examples/grpcurl/tour.sh"]
+    scripts = [
+        "scripts/install-tools",
+        "scripts/check-protocol",
+        "examples/grpcurl/tour.sh",
+        "tests/support/recipes.sh",
+    ]
     assert run_tool("shellcheck", *scripts).stdout == ""
 
 

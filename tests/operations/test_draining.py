@@ -52,6 +52,8 @@ def test_a_computing_call_finishes_while_blocked_and_new_ones_are_turned_away(
 
             assert blocked.exception(30).code() == grpc.StatusCode.UNAVAILABLE
             assert fetch(server, "healthz").status == 503
+            assert "The server is stopping" in fetch(server).text
+            assert "tensorsession_server_draining 1.0" in fetch(server, "metrics").text
             health = run_cli("health", "--server", server.target, "--json")
             assert (health.returncode, health.stdout) == (1, '{"serving": false}\n') and "stopping" in health.stderr
             with pytest.raises(grpc.RpcError, match="the server is stopping"):

@@ -1,8 +1,15 @@
 """ListResources: what is held, and why each blocked call is blocked."""
 
+import socket
+import subprocess
+import sys
+
+import grpc
 import numpy as np
 import pytest
 
+import tensorsession as ts
+from tensorsession.v1.session_pb2 import ClientInfo, CreateSessionRequest
 from support.access import unary
 from support.graphs import const, graph, node, shape
 from tensorsession.v1.listing_pb2 import ListResourcesRequest
@@ -33,6 +40,24 @@ def test_sizes_are_listed_and_no_whole_id(server, session):
     assert [each.held_bytes for each in listing.sessions if each.label == label] == [400_059]
     for secret in (session.id, session.id[-12:], small.export(), large.export()):
         assert secret.encode() not in listing.SerializeToString()
+
+
+def test_a_session_says_who_it_is_even_after_a_crash(start_server, tmp_path):
+    first = start_server("--state-dir", tmp_path)
+    program = "import os, sys, tensorsession as ts; ts.connect(sys.argv[1], name='é', close_on_exit=False); print(os.getpid())"
+    (tmp_path / "act.py").write_text(program, "utf-8")
+    pid = int(subprocess.check_output([sys.executable, tmp_path / "act.py", first.target, "--password=hush"]))
+    first.kill()
+    (listed,) = unary(start_server("--state-dir", tmp_path), ListResourcesRequest()).sessions
+    assert listed.client == ClientInfo(name="é", host=socket.gethostname(), pid=pid, program="act.py")
+
+
+def test_a_name_that_is_too_long_or_is_for_a_joined_session_is_refused(server, session):
+    for options in ({"name": "x" * 257}, {"name": 7}, {"name": "again", "session_id": session.id}):
+        with pytest.raises(ts.errors.InvalidArgument, match="name"):
+            ts.connect(server.target, **options)
+    with pytest.raises(grpc.RpcError, match="256 characters"):
+        unary(server, CreateSessionRequest(client={"host": "x" * 257}))
 
 
 def test_every_kind_of_resource_is_listed(server, session):

@@ -1,6 +1,7 @@
 """The status page, in a real browser."""
 
 import os
+import re
 import signal
 import socket
 from urllib.parse import urlsplit
@@ -12,6 +13,7 @@ import tensorsession as ts
 from support.access import TOKENS, write_token_file
 from support.browser import chromium, set_screen
 from support.graphs import const, graph, node, shape
+from support.servers import run_cli
 from tensorsession_server.monitoring.readings import rate
 
 MARKUP = """</td><script>document.title="ran"</script><img src=x>"&amp;"""
@@ -163,6 +165,18 @@ def test_a_map_has_a_view_with_its_fields_users_and_history(watched, learner, ta
             assert points.endswith("600.0,0.0")  # the top of the chart, however large the capacity
         rollouts.delete()
         wait_until(lambda: "no such map" in tab.text("main"))
+
+
+def test_a_maps_view_and_ls_have_its_consumer_groups(watched, learner, tab):
+    rollouts = learner.staging_map(shared_name="rollouts", consumer_groups=["reward", "train"])
+    rollouts.put_batch({"x": np.arange(5)})
+    with rollouts.take(2, consumer_group="reward"):
+        tab.open(watched, "map?name=rollouts")
+        listed = run_cli("ls", "--server", watched.target).stdout
+
+    columns = ".title", "[data-label=Backlog]", "[data-label=Taken]"
+    assert [tab.texts(f"#consumer-groups {each}") for each in columns] == [["reward", "train"], ["3", "5"], ["2", "0"]]
+    assert re.search(r"\nreward +rollouts +3 +\S+ +2 +0\n", listed)
 
 
 def test_replay_buffers_and_shared_variables_are_shown(watched, learner, tab, wait_until):

@@ -26,6 +26,11 @@ def require(*programs):
         missing(", ".join(absent))
 
 
+def path_of(program):
+    require(program)
+    return shutil.which(program, path=_PATH)
+
+
 def run_tool(*command, cwd=ROOT, env=None, check=True):
     environment = {**os.environ, "PATH": _PATH, "no_proxy": "127.0.0.1", **(env or {})}
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)

@@ -39,7 +39,7 @@ class Lookup:
         if not (found or self._container):
             found = [each for each in listed if typed in spellings(each.container, each.name)]
         if len(places := dict.fromkeys(each[:2] for each in found)) > 1:
-            ways = " or ".join(f"{shell_word(name)} --container {container}" for name, container in places)
+            ways = " or ".join(f"{shell_word(name)} --container {shell_word(container)}" for name, container in places)
             raise click.UsageError(f"{quote(typed)} could mean several; write {ways}")
         return found
 

@@ -71,8 +71,12 @@ def lines(listing: m.Listing, samples: Sequence[Sample] | None = None, height: i
     )
     if listing.missing_shards:
         summary += f", without shard {', '.join(map(str, listing.missing_shards))}, which did not answer"
-    every = _maps(listing, samples), _buffers(listing, samples), _waits(listing), _sessions(listing), _handles(listing)
-    tables = [table for table in (*every, _tensor_arrays(listing), _resources(listing), _models(listing)) if table.rows]
+    every = _maps(listing, samples), _groups(listing), _buffers(listing, samples), _waits(listing), _sessions(listing)
+    tables = [
+        table
+        for table in (*every, _handles(listing), _tensor_arrays(listing), _resources(listing), _models(listing))
+        if table.rows
+    ]
     most = height
     while height and most and most > 1 and sum(min(len(table.rows), most) + 3 for table in tables) >= height:
         most -= 1
@@ -89,7 +93,7 @@ def _names_to_paste(listing: m.Listing) -> dict[tuple[str, str], str]:
     places |= {(each.buffer.container, each.buffer.name) for each in listing.replay_buffers}
     paths = Counter(place_path(*place) for place in places)
     return {
-        (container, name): f"{shell_word(name)} --container {container}"
+        (container, name): f"{shell_word(name)} --container {shell_word(container)}"
         if paths[path := place_path(container, name)] > 1 and path != name
         else place_name(container, name)
         for container, name in places
@@ -108,6 +112,19 @@ def _maps(listing: m.Listing, samples: Sequence[Sample] | None) -> _Table:
         rows.append((name, items, *flow, size, age, ", ".join(readings.map_states(listed)), _fields(stats)))
     flow_headings = ("#PUTS", "#POPS") if samples is None else ("#PUTS/S", "#POPS/S")
     return _Table(("MAP", "#ITEMS", *flow_headings, "#SIZE", "#AGE", "STATE", "FIELDS"), rows, listing.map_count)
+
+
+def _groups(listing: m.Listing) -> _Table:
+    rows = [
+        (
+            shell_word(group.name),
+            place_name(listed.stats.container, listed.stats.shared_name),
+            *(group.backlog, format_age(group.oldest_wait), group.taken, group.waiting_consumers),
+        )
+        for listed in listing.maps
+        for group in listed.stats.consumer_groups
+    ]
+    return _Table(("CONSUMER GROUP", "MAP", "#BACKLOG", "#OLDEST", "#TAKEN", "#WAITING"), rows, len(rows))
 
 
 def _buffers(listing: m.Listing, samples: Sequence[Sample] | None) -> _Table:

@@ -38,6 +38,12 @@ _MAP_METRICS = {
     "waiting_consumers": ("waiting_consumers", "Blocked pops, peeks and takes."),
     "puts_total": ("total_put", "Items that have become complete."),
     "pops_total": ("total_popped", "Items that have been popped or committed."),
+    "expired_total": ("total_expired", "Items that expire_after has dropped."),
+    "dead_lettered_total": ("total_dead_lettered", "Items that have moved to the dead-letter map."),
+}
+_GROUP_METRICS = {
+    "backlog_items": ("backlog", "Items that the consumer group has yet to take."),
+    "oldest_wait_seconds": ("oldest_wait", "The age of the oldest of those."),
 }
 _REPLAY_METRICS = {
     "items": ("size", "Items in the buffer."),
@@ -139,6 +145,14 @@ def _of_state(tenant: Tenant, users: Users) -> Iterator[Metric]:
         family = _family(f"map_{name}", meaning, "tenant", "map_container", "map")
         for labels, value in values.items():
             family.add_metric(labels, value)
+        yield family
+    for name, (field, meaning) in _GROUP_METRICS.items():
+        family = _family(f"map_group_{name}", meaning, "tenant", "map_container", "map", "consumer_group")
+        for shared in (listed.stats for listed in listing.maps if not listed.session):
+            for group in shared.consumer_groups:
+                family.add_metric(
+                    (tenant.name, shared.container, shared.shared_name, group.name), getattr(group, field)
+                )
         yield family
     for name, (field, meaning) in _REPLAY_METRICS.items():
         family = _family(f"replay_{name}", meaning, "tenant", "buffer_container", "buffer")

@@ -97,6 +97,7 @@ def map_states(listed: m.ListedMap) -> list[str]:
         "starved": stats.waiting_consumers,
         f"{stats.taken} taken": stats.taken,
         f"{stats.incomplete_size} incomplete": stats.incomplete_size,
+        f"{stats.total_dead_lettered} dead-lettered": stats.total_dead_lettered,
         "durable": stats.durable,
         "partitioned": stats.partitioned,
     }
@@ -124,7 +125,9 @@ def stated_settings(stats: m.MapStats | m.ReplayStats) -> dict[str, object]:
     else:
         settings = asdict(stats.buffer)
     return {
-        name: value for name, value in settings.items() if value and name not in ("shared_name", "name", "container")
+        name: value
+        for name, value in settings.items()
+        if value and name not in ("shared_name", "name", "container", "consumer_groups")
     }
 
 
