@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import tensorsession as ts
-from tensorsession.v1.session_pb2 import ClientInfo, CreateSessionRequest
 from support.access import unary
 from support.graphs import const, graph, node, shape
 from tensorsession.v1.listing_pb2 import ListResourcesRequest
+from tensorsession.v1.session_pb2 import ClientInfo, CreateSessionRequest
 from tensorsession.v1.staging_map_pb2 import MapPopRequest
 
 

@@ -41,7 +41,12 @@ def test_elements_are_dealt_to_devices_in_turn_and_charged_until_read(remote, se
 
 @pytest.mark.parametrize("whole", [True, False], ids=["of a known size", "of any size"])
 def test_a_mirrored_strategy_divides_its_batches(remote, local, whole):
-    batches = Dataset.from_tensor_slices(np.arange(20 if whole else 11)).batch(6 if whole else 4, whole).map(tf.negative).prefetch(1)
+    batches = (
+        Dataset.from_tensor_slices(np.arange(20 if whole else 11))
+        .batch(6 if whole else 4, whole)
+        .map(tf.negative)
+        .prefetch(1)
+    )
     strategy = tf.distribute.MirroredStrategy(DEVICES)
     iterator = strategy.make_dataset_iterator(batches)
     pieces = strategy.experimental_local_results(iterator.get_next())
