@@ -44,7 +44,11 @@ def test_sizes_are_listed_and_no_whole_id(server, session):
 
 def test_a_session_says_who_it_is_even_after_a_crash(start_server, tmp_path):
     first = start_server("--state-dir", tmp_path)
-    program = "import os, sys, tensorsession as ts; ts.connect(sys.argv[1], name='é', close_on_exit=False); print(os.getpid())"
+    program = """
+import os, sys, tensorsession as ts
+ts.connect(sys.argv[1], name="é", close_on_exit=False)
+print(os.getpid())
+"""
     (tmp_path / "act.py").write_text(program, "utf-8")
     pid = int(subprocess.check_output([sys.executable, tmp_path / "act.py", first.target, "--password=hush"]))
     first.kill()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from tensorsession._protocol.credentials import DEFAULT_TENANT
-from tensorsession.errors import Unauthenticated
+from tensorsession.errors import Unauthenticated, Unavailable
 from tensorsession_server.listeners import owner
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,9 @@ class Authenticator:
     def identify_call(self, context: grpc.aio.ServicerContext[Any, Any]) -> Identity:
         if self._owner is not None:
             (user, server_port), (host, port) = self._owner, context.peer().split(":")[-2:]
-            if owner.user_of(host, int(port), server_port) != user:
+            if (caller := owner.user_of(host, int(port), server_port)) is None:  # so it is no news for the log
+                raise Unavailable("the connection has ended")
+            if caller != user:
                 raise self._refusal(
                     "this is another user's private server; start one to share with `tensorsession serve`", "NOT_OWNER"
                 )

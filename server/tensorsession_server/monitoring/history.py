@@ -33,6 +33,9 @@ class Reading(NamedTuple):
     removed: int = 0  # or for a replay buffer, drawn
 
 
+_NOTHING = Reading()
+
+
 class Totals(NamedTuple):
     time: float
     shared_bytes: int
@@ -65,10 +68,14 @@ class Track:
         if outdated := max(0, bisect_right(self.times, now - HISTORY_SECONDS) - 1):
             del self.times[:outdated], self.readings[:outdated]
 
+    @property
+    def peak_bytes(self) -> int:
+        return max([reading.held_bytes for reading in self.readings], default=0)
+
     def at(self, when: float) -> Reading:
         """Before its first reading, it did not exist."""
         index = bisect_right(self.times, when)
-        return self.readings[index - 1] if index else Reading()
+        return self.readings[index - 1] if index else _NOTHING
 
 
 class History:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,41 +82,47 @@ class View:
         self._totals = history.totals(tenant)
         self._times = [*(each.time for each in self._totals), time.monotonic()]
         self._places = list(census.places(tenant))
+        self._now = {place.resource: reading_of(place.resource) for place in self._places}
         self._takers = listing.takers_of(tenant)
         self._blocked = {each.resource: found for each in self._places if (found := users.blocked_on(each.resource))}
 
     def overview(self, text: str) -> dict[str, Any]:
         """The totals and the charts are of everything, and the tables of what matches `text`."""
         tenant, now = self._tenant, time.time()
-        places = [place for place in self._places if listing.place_matches(text, place)]
-        others = [place for place in places if not isinstance(place.resource, StagingMap | ReplayBuffer)]
+        places = [place for place in self._places if listing.place_matches(text, place)] if text else self._places
+        others = [place for place in places if place.resource.noun not in (StagingMap.noun, ReplayBuffer.noun)]
         sessions = [session for session in tenant.sessions.values() if listing.session_matches(text, session)]
         models = [model for model in tenant.models if text.casefold() in model.label.casefold()]
-        maps = [place.resource for place in self._places if isinstance(place.resource, StagingMap)]
+        maps = [place.resource for place in self._places if place.resource.noun == StagingMap.noun]
         blocked = [each for found in self._blocked.values() for each in found]
         waiting = {each.session_id for each in blocked}
         first = heapq.nlargest(self._most, sessions, key=lambda each: (each.id in waiting, each.account.held))
-        shared = {place.resource: _title(place) for place in self._places if not place.owner}
+        shared = {place.resource: place for place in self._places if not place.owner}
         return {
             "used_bytes": tenant.account.used,
             "memory_limit": tenant.account.tightest_limit,
             "session_count": len(tenant.sessions),
             "handle_count": sum(len(session.handles) for session in tenant.sessions.values()),
             "map_count": len(maps),
-            "item_count": sum(staging.usage().size for staging in maps),
+            "item_count": sum(self._now[staging].size for staging in maps),
             "blocked_count": len(blocked),
             "longest_wait": max((each.seconds for each in blocked), default=0),
             "waits": self._waits(places, {session.id for session in sessions} if text else set()),
-            "maps": self._flows([place for place in places if isinstance(place.resource, StagingMap)]),
-            "buffers": self._flows([place for place in places if isinstance(place.resource, ReplayBuffer)]),
+            "maps": self._flows([place for place in places if place.resource.noun == StagingMap.noun]),
+            "buffers": self._flows([place for place in places if place.resource.noun == ReplayBuffer.noun]),
             "resources": Rows(listing.listed_resources(others, self._most), len(others)),
             "sessions": Rows([listing.listed_session(session, now) for session in first], len(sessions)),
             "models": Rows(list(listing.listed_models(tenant, models, self._most, now)), len(models)),
             "memory": self._memory_by_kind(),
             "times": self._times,
-            "shared_layers": self._layers(shared, [each.shared_bytes for each in self._totals]),
+            "shared_layers": self._layers(
+                {each: self._now[each].held_bytes for each in shared},
+                lambda each: _title(shared[each]),
+                [each.shared_bytes for each in self._totals],
+            ),
             "session_layers": self._layers(
-                {each: _session_title(each) for each in tenant.sessions.values()},
+                {each: each.account.held for each in tenant.sessions.values()},
+                _session_title,
                 [each.session_bytes for each in self._totals],
             ),
         }
@@ -137,7 +143,7 @@ class View:
     def _waits(self, places: list[Place], session_ids: set[str]) -> Rows:
         """Each resource's longest wait is chosen before any one's second, so that a crowd on one hides no other."""
         wanted, found = {place.resource for place in places}, []
-        for place in self._places:
+        for place in (place for place in self._places if place.resource in self._blocked):
             matching = [
                 each
                 for each in self._blocked.get(place.resource, ())
@@ -170,31 +176,38 @@ class View:
 
     def _flows(self, places: list[Place]) -> Rows:
         """Blocked producers come first, then blocked consumers. A fifth of the rows are kept for the busiest."""
-        moved = {place: self._moved(place.resource) for place in places}
+        total, moved = len(places), {place: found for place in places if any(found := self._moved(place.resource))}
+        largest = heapq.nlargest(self._most, places, key=lambda place: self._now[place.resource].held_bytes)
+        places = list(dict.fromkeys([*moved, *largest, *(each for each in places if each.resource in self._blocked)]))
 
         def standing(place: Place) -> tuple[bool, bool, bool]:
             blocked = self._blocked.get(place.resource, ())
-            flowing = bool(blocked) and reading_of(place.resource).removed > 0
+            flowing = bool(blocked) and self._now[place.resource].removed > 0
             sides = {each.producing for each in blocked if each.seconds >= _BLOCKED_SECONDS or not flowing}
-            return True in sides, False in sides, any(moved[place])
+            return True in sides, False in sides, place in moved
 
         def weight(place: Place) -> tuple[object, ...]:
-            return standing(place), place.resource in self._blocked, moved[place], place.resource.usage().held_bytes
+            return (
+                standing(place),
+                place.resource in self._blocked,
+                moved.get(place, ()),
+                self._now[place.resource].held_bytes,
+            )
 
-        busiest = heapq.nlargest(
-            self._most // 5, filter(lambda place: any(moved[place]), places), key=moved.__getitem__
-        )
+        busiest = heapq.nlargest(self._most // 5, moved, key=moved.__getitem__)
         chosen = list(dict.fromkeys([*busiest, *heapq.nlargest(self._most, places, key=weight)]))[: self._most]
         chosen.sort(key=_title)
         chosen.sort(key=standing, reverse=True)
-        return Rows([self._flow(place) for place in chosen], len(places))
+        return Rows([self._flow(place) for place in chosen], total)
 
     def _moved(self, resource: Resource) -> tuple[int, ...]:
         """The items that have come and gone: lately, and in all of the history."""
-        now, track, first = reading_of(resource), self._history.track(resource), self._times[0]
+        now, track, first = self._now[resource], self._history.track(resource), self._times[0]
+        if (oldest := track.at(first)) == now:
+            return ()
         return tuple(
             now.added + now.removed - before.added - before.removed
-            for before in (track.at(max(first, self._times[-1] - _BUSY_SECONDS)), track.at(first))
+            for before in (track.at(max(first, self._times[-1] - _BUSY_SECONDS)), oldest)
         )
 
     def _flow(self, place: Place, most_fields: int = 0) -> Flow:
@@ -234,22 +247,18 @@ class View:
         tenant, sizes = self._tenant, Counter[str]()
         for place in self._places:
             if not place.owner:
-                sizes[f"Shared {place.resource.noun}s"] += place.resource.usage().held_bytes
+                sizes[f"Shared {place.resource.noun}s"] += self._now[place.resource].held_bytes
         sizes["Sessions' own tensors"] = sum(session.account.held for session in tenant.sessions.values())
         sizes["Models"] = sum(model.nbytes for model in tenant.models)
         sizes["Replies kept for retries"] = tenant.replies.nbytes
         sizes["Graphs, calls and bookkeeping"] = tenant.account.used - sizes.total()
         return (+sizes).most_common()
 
-    def _layers(self, titles: dict[Any, str], totals: list[int]) -> list[Layer]:
+    def _layers(self, sizes: dict[Any, int], title: Callable[[Any], str], totals: list[int]) -> list[Layer]:
         """One for each of those that have held the most, and a last one for the rest."""
-        sizes = {holder: reading_of(holder).held_bytes for holder in titles}
-        peaks = {
-            holder: max([size, *(reading.held_bytes for reading in self._history.track(holder).readings)])
-            for holder, size in sizes.items()
-        }
+        peaks = {holder: max(size, self._history.track(holder).peak_bytes) for holder, size in sizes.items()}
         leaders = heapq.nlargest(_COLOURS, filter(peaks.__getitem__, peaks), key=peaks.__getitem__)
-        layers = sorted(Layer(titles[each], [past.held_bytes for past in self._past(each)]) for each in leaders)
+        layers = sorted(Layer(title(each), [past.held_bytes for past in self._past(each)]) for each in leaders)
         rest = [
             max(0, total - sum(layer.sizes[index] for layer in layers))
             for index, total in enumerate([*totals, sum(sizes.values())])

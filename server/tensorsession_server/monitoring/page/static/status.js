@@ -2,6 +2,8 @@
 "use strict";
 
 const INTERVAL = 2000;
+const LONGEST_INTERVAL = 6000;
+const REST = 20; // a server that is slow to answer, as with very many maps, gets this many times as long to rest
 const LATE = 5000; // figures older than this get a notice
 const TIMEOUT = 12000; // a little more than the server gives its own event loop
 const NO_ANSWER = "The server does not answer.";
@@ -79,9 +81,12 @@ async function refresh() {
   request.abort();
   const mine = (request = new AbortController());
   const timeout = setTimeout(() => mine.abort(), TIMEOUT);
-  asked ??= Date.now();
+  const started = Date.now();
+  asked ??= started;
+  let answered = started;
   try {
     const response = await fetch(address(), { signal: mine.signal });
+    answered = Date.now();
     const page = tidy(new DOMParser().parseFromString(await response.text(), "text/html"));
     if (response.ok && page.getElementById("about")) {
       keepingPlace(() => {
@@ -99,7 +104,8 @@ async function refresh() {
   }
   clearTimeout(timeout);
   if (request !== mine) return;
-  if (!paused) timer = setTimeout(refresh, INTERVAL);
+  const rest = trouble ? 0 : Math.min(REST * (answered - started), LONGEST_INTERVAL);
+  if (!paused) timer = setTimeout(refresh, Math.max(INTERVAL, rest));
   showState();
 }
 
