@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,7 @@ def sum_dtype(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALF else dtype
 
 
+@functools.cache
 def float_format(dtype: DType) -> np.finfo[Any]:
     """`np.finfo`, for bfloat16 too."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]

@@ -71,8 +71,8 @@ def cut(length: int, count: int, alignment: int = 1) -> list[slice]:
 
 def product(x: Array, y: Array, shape: tuple[int, ...]) -> Array:
     """`x @ y`, which has that shape."""
-    threads = threads_for(math.prod(shape) * x.shape[-1])
-    if threads == 1:
+    effort = math.prod(shape) * x.shape[-1]
+    if effort < 2 * _LEAST_SHARE or (threads := threads_for(effort)) == 1:
         return x @ y
     result = np.empty(shape, x.dtype)
     if len(shape) > 2 and shape[0] >= threads:

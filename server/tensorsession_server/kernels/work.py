@@ -59,7 +59,8 @@ def reserve(shape: Iterable[int], dtype: DType) -> None:
 
 def reserve_bytes(size: int) -> None:
     """`reserve`, for what is no array, or is several."""
-    reserve((size,), _BYTE)
+    if not 0 <= size < LARGE_BYTES:
+        reserve((size,), _BYTE)
 
 
 def is_off_loop() -> bool:

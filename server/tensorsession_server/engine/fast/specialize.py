@@ -266,7 +266,12 @@ class _Writer:
             return reference
         if reference not in self._reads:
             value = self._reads[reference] = Variable()
-            line = Line("{out} = {0}({1})", [constant(_read), reference], [value], step=self._read_before)
+            line = Line(
+                "{out} = {1}.read() if isinstance({1}, {0}) else {1}",
+                [constant(Ref), reference],
+                [value],
+                step=self._read_before,
+            )
             line.can_resume = line.needs_loop = True
             self._lines.insert(self._read_at, line)
             self._read_at += 1

@@ -46,8 +46,8 @@ def unpack(value: Array, *, num: int, axis: int = 0) -> list[Array]:
 def _joined_shape(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[int, ...]:
     first = shapes[0]
     before, after = first[:axis], first[axis + 1 :]
-    total = 0
-    for position, shape in enumerate(shapes):
+    total = first[axis]
+    for position, shape in enumerate(shapes[1:], 1):
         if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
             raise InvalidArgument(
                 f"input {position} has shape {shape} and input 0 has shape {first}, but only axis {axis} may differ"

@@ -171,7 +171,7 @@ class _Stock:
             context.session.account.charge(size - self._charged)
             self._charged = size
             self._rows = list(philox.in_advance(generator, self._draws, stride, count, dtype, is_normal)[::-1])
-            self._draws = min(4 * self._draws, _MOST_STOCKED // max(count, _ROW_OVERHEAD))
+            self._draws = min(3 * self._draws, _MOST_STOCKED // max(count, _ROW_OVERHEAD))
         self._next = generator.key, generator.counter + stride, count
         return self._rows.pop().copy()
 
@@ -213,17 +213,16 @@ def _register_stateful(op: str, distribution: Distribution) -> None:
     async def draw(
         context: Context, shape: Index, *, node_name: str, dtype: DType, seed: int = 0, seed2: int = 0
     ) -> Array:
-        request = _tensor(distribution, shape, dtype, FLOAT)
-        if distribution is not philox.truncated_normal and request.size:
-            if request.size <= _MOST_STOCKED // 4:
+        sizes, chosen = shape_operand(shape, "shape"), distribution
+        if distribution is not philox.truncated_normal and dtype in FLOAT:
+            if 0 < (count := math.prod(sizes)) <= _MOST_STOCKED // 4:
                 key = f"{node_name} stock"  # no node's name has a space
                 stock = context.session.private.get(key) or _Stock(context, key)
-                generator = _take(context, node_name, seed, seed2, request.blocks)
-                values = stock.draw(context, generator, request.size, dtype, distribution is philox.normal)
-                return values.reshape(shape.tolist())
+                generator = _take(context, node_name, seed, seed2, count * _BLOCKS_PER_VALUE)
+                return stock.draw(context, generator, count, dtype, distribution is philox.normal).reshape(sizes)
             if seed == seed2 == 0 and dtype in (FLOAT32, FLOAT64):
-                request = _tensor(_from_numpy(distribution), shape, dtype, FLOAT)
-        return await _advance(context, node_name, seed, seed2, request)
+                chosen = _from_numpy(distribution)
+        return await _advance(context, node_name, seed, seed2, _tensor(chosen, shape, dtype, FLOAT))
 
 
 def _register_stateless(op: str, distribution: Distribution, allowed: Collection[DType], default: DType) -> None:

@@ -95,8 +95,10 @@ def _per_block(dtype: DType) -> int:
 
 def _in_pieces(count: int, dtype: DType, make: Callable[[int, int], Array]) -> Array:
     """Joins the values of `make(first, blocks)`, where a block's worth of values is the unit of both."""
-    values = np.empty(count, dtype)
     per_block = _per_block(dtype)
+    if 0 < count <= _PIECE:
+        return make(0, -(-count // per_block))[:count].astype(dtype)
+    values = np.empty(count, dtype)
     for part in cut(count, -(-count // _PIECE), per_block):
         piece = values[part]
         piece[:] = make(part.start // per_block, -(-len(piece) // per_block))[: len(piece)]

@@ -45,6 +45,7 @@ def _kernel_for(formula: Formula, on_resources: bool, by_rows: bool) -> Callable
     slot_names = [name for name in names if hints[name] == Slot]
     operand_names = names[len(slot_names) :]
     grad_at = operand_names.index("grad")
+    scalar_places = [place for place in range(len(operand_names)) if place != grad_at]
 
     async def apply(context: Context, *inputs: Any, **attributes: bool) -> Variable | None:
         slots, operands = inputs[: len(slot_names)], list(inputs[len(slot_names) :])
@@ -54,9 +55,10 @@ def _kernel_for(formula: Formula, on_resources: bool, by_rows: bool) -> Callable
         for variable in variables:
             variable.read()
             variable.require_dtype(grad.dtype)
-        for name, operand in zip(operand_names, operands, strict=True):
-            if operand.ndim and name != "grad":
-                require_rank(operand, 0, name)
+        for place in scalar_places:
+            if operands[place].ndim:
+                require_rank(operands[place], 0, operand_names[place])
+            operands[place] = operands[place][()]  # arithmetic among NumPy's scalars is ten times as quick
 
         def step(values: Sequence[Array], gradient: Array) -> Sequence[Array]:
             return formula(*values, *operands[:grad_at], gradient, *operands[grad_at + 1 :], **attributes)
@@ -109,6 +111,8 @@ def _resource_variable(context: Context, handle: AnyArray) -> Variable:
 
 
 def _require_shapes(names: Sequence[str], values: Sequence[Array], grad: Array, grad_shape: tuple[int, ...]) -> None:
-    for name, value in zip(names, values, strict=True):
-        require_shape(value, values[0].shape, name)
+    shape = values[0].shape
+    for place, value in enumerate(values):
+        if value.shape != shape:
+            require_shape(value, shape, names[place])
     require_shape(grad, grad_shape, "grad")

@@ -91,7 +91,7 @@ def adagrad_v2(
 
 @optimizer("Adagrad")
 def adagrad(var: Slot, accum: Slot, lr: Array, grad: Array, *, update_slots: bool = True) -> tuple[Array, Array]:
-    return adagrad_v2(var, accum, lr, np.zeros_like(lr), grad, update_slots=update_slots)
+    return adagrad_v2(var, accum, lr, lr.dtype.type(0), grad, update_slots=update_slots)
 
 
 @optimizer("RMSProp")

@@ -124,7 +124,7 @@ def list_element_shape(input_handle: AnyArray, *, shape_type: DType = INT32) -> 
     require_index_dtype(shape_type, "shape_type")
     shape = _list(input_handle).element_shape
     sizes = -1 if shape is None else [-1 if size is None else size for size in shape]
-    return np.array(sizes, np.int64).astype(shape_type)
+    return np.array(sizes, np.int64).astype(shape_type, copy=False)
 
 
 @kernel("TensorListResize")
@@ -136,14 +136,15 @@ def resize(input_handle: AnyArray, size: Index) -> AnyArray:
 
 def _with_element(items: TensorList, index: int, tensor: AnyArray) -> TensorList:
     _require_fit(items, tensor.shape)
-    length = _length(max(items.length, index + 1), "a list's length")
-    changed = items.of(items.tensors.with_item(length, index, kept(tensor)))
-    before, after = items.tensors.footprint, changed.tensors.footprint
-    if items.dtype == VARIANT:  # inner lists share most of their tensors, so their sizes do not add up
-        before, after = before - items.nbytes, after - changed.nbytes
+    old = items.tensors
+    length = old.length if index < old.length else _length(index + 1, "a list's length")
+    new = old.with_item(length, index, tensor if tensor.base is None else kept(tensor))
+    before, after = ENTRY_OVERHEAD * old.set_count, ENTRY_OVERHEAD * new.set_count
+    if items.dtype.names is None:  # inner lists share most of their tensors, so their sizes do not add up
+        before, after = before + old.nbytes, after + new.nbytes
     if after // _CHECKED_GROWTH > before // _CHECKED_GROWTH and tensor.nbytes < _SMALL_BYTES:
         reserve_bytes(after)
-    return changed
+    return items.of(new)
 
 
 def _pushed(items: TensorList, tensor: AnyArray) -> TensorList:
