@@ -218,7 +218,7 @@ def _register_stateful(op: str, distribution: Distribution) -> None:
             if 0 < (count := math.prod(sizes)) <= _MOST_STOCKED // 4:
                 key = f"{node_name} stock"  # no node's name has a space
                 stock = context.session.private.get(key) or _Stock(context, key)
-                generator = _take(context, node_name, seed, seed2, count * _BLOCKS_PER_VALUE)
+                generator = _take(context, node_name, seed, seed2, count * BLOCKS_PER_VALUE)
                 return stock.draw(context, generator, count, dtype, distribution is philox.normal).reshape(sizes)
             if seed == seed2 == 0 and dtype in (FLOAT32, FLOAT64):
                 chosen = _from_numpy(distribution)
