@@ -100,6 +100,24 @@ def test_a_callable_on_the_server_feeds_fetches_and_runs_targets(remote):
         call(np.array(2, np.int32))
 
 
+def test_a_callable_connects_an_iterator_to_a_placeholder_as_keras_does(remote):
+    number = tf.data.make_one_shot_iterator(tf.data.Dataset.range(100)).get_next()
+    x = tf.placeholder(tf.int64, [])
+    y = x * 10 + 1
+
+    def connected(source):
+        connection = {"from_tensor": source, "to_tensor": x.name}
+        return callable_for(remote, fetch=[y.name, number.name], tensor_connection=[connection])
+
+    step = connected(number.name)
+    assert [step() for _ in range(8)] == [[n * 10 + 1, n] for n in range(8)]
+    assert remote.run([y, number], {x: 5}) == [51, 8]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cycle"):
+        connected(y.name)
+    with pytest.raises(tf.errors.NotFoundError, match="from_tensor"):
+        connected("absent:0")
+
+
 def test_a_callable_is_checked_when_it_is_made(remote):
     tf.constant(1)
     with pytest.raises(tf.errors.NotFoundError, match="nowhere"):

@@ -148,8 +148,12 @@ class MasterListDevicesResponse(_message.Message):
 class MasterCallableOptions(_message.Message):
     __slots__ = ("feed", "fetch", "target", "run_options", "tensor_connection")
     class TensorConnection(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+        __slots__ = ("from_tensor", "to_tensor")
+        FROM_TENSOR_FIELD_NUMBER: _ClassVar[int]
+        TO_TENSOR_FIELD_NUMBER: _ClassVar[int]
+        from_tensor: str
+        to_tensor: str
+        def __init__(self, from_tensor: _Optional[str] = ..., to_tensor: _Optional[str] = ...) -> None: ...
     FEED_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]

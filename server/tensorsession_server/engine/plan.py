@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,6 +20,9 @@ from tensorsession_server.engine.operations import DEAD, KernelCall, Value
 from tensorsession_server.engine.planner import Planner
 from tensorsession_server.engine.run import Run
 from tensorsession_server.kernels.registry import Shape
+
+# Pairs of a tensor, and another whose consumers are to read the first in its place.
+Connections: TypeAlias = tuple[tuple[str, str], ...]
 
 _STATE_THEIR_SHAPE = (*PLACEHOLDERS, "PlaceholderWithDefault")
 _STATE_THEIR_DTYPE = (*_STATE_THEIR_SHAPE, "Const", "Variable", "VariableV2", "ReadVariableOp")
@@ -74,11 +80,27 @@ def _find(nodes: Mapping[str, Node], text: str, role: str) -> Output:
     return name, port
 
 
+def _connected(nodes: dict[str, Node], connections: Connections) -> Mapping[str, Node]:
+    sources = {_find(nodes, to, "to_tensor"): _find(nodes, source, "from_tensor") for source, to in connections}
+    rewired = {}
+    for node in nodes.values() if sources else ():
+        if not sources.keys().isdisjoint(node.inputs):
+            rewired[node.name] = copy.copy(node)
+            rewired[node.name].inputs = tuple(sources.get(each, each) for each in node.inputs)
+    return ChainMap(rewired, nodes) if rewired else nodes
+
+
 class Plan:
     def __init__(
-        self, graph: Graph, planner: Planner, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str]
+        self,
+        graph: Graph,
+        planner: Planner,
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        connections: Connections,
     ) -> None:
-        nodes = graph.nodes
+        nodes = _connected(graph.nodes, connections)
         self.fed = [_find(nodes, text, "feed") for text in feeds]
         self.fetched = [_find(nodes, text, "fetch") for text in fetches]
         target_names = [_find(nodes, text.removeprefix("^"), "target")[0] for text in targets]
@@ -91,7 +113,7 @@ class Plan:
                 raise InvalidArgument(f"tensor {quote(text)} is fed twice")
             seen.add((name, port))
         self.feeds = [Feed.of(text, nodes[name]) for text, (name, _) in zip(feeds, self.fed, strict=True)]
-        self.program = planner.program(self.fed, self.fetched, target_names)
+        self.program = planner.program(nodes, self.fed, self.fetched, target_names)
         self._refuse_missing_feeds()
 
     def _refuse_missing_feeds(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorsession._protocol.text import quote
@@ -69,11 +69,13 @@ class Planner:
             self._shared_functions.popitem()
         self._graph.shrink_to(size)
 
-    def program(self, feeds: Sequence[Output], fetches: Sequence[Output], targets: Sequence[str]) -> Program:
+    def program(
+        self, nodes: Mapping[str, Node], feeds: Sequence[Output], fetches: Sequence[Output], targets: Sequence[str]
+    ) -> Program:
         self._missing = {}
         self._room = _EXPANSION_ALLOWANCE + _EXPANSION_FACTOR * self._graph.node_count
         try:
-            return self._lay_out(Layout(self._graph.nodes, feeds, fetches, targets), "", self._operations)
+            return self._lay_out(Layout(nodes, feeds, fetches, targets), "", self._operations)
         except Unimplemented:
             raise unimplemented(self._missing) from None
 

@@ -13,6 +13,7 @@ from tensorsession.v1 import graph_pb2
 from tensorsession_server.engine.execution import execute
 from tensorsession_server.engine.graph import Addition, Graph
 from tensorsession_server.engine.partial import PartialRun as PartialRun
+from tensorsession_server.engine.plan import Connections as Connections
 from tensorsession_server.engine.plan import Plan, deliver
 from tensorsession_server.engine.planner import Planner
 from tensorsession_server.engine.run import Run
@@ -23,7 +24,7 @@ from tensorsession_server.kernels.pool import until_done
 from tensorsession_server.limits import Limits
 
 T = TypeVar("T")
-Signature: TypeAlias = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]
+Signature: TypeAlias = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], Connections]
 
 MAX_PLANS = 256
 _MAX_PLAN_BYTES = 256 * 1024 * 1024
@@ -70,7 +71,7 @@ class Runner:
         self, graph: graph_pb2.GraphDef, feeds: dict[str, Array], fetches: Iterable[str], targets: Iterable[str]
     ) -> None:
         """Adds the nodes that a run brings with it, unless that run would be refused by its checks."""
-        signature = tuple(feeds), tuple(fetches), tuple(targets)
+        signature = tuple(feeds), tuple(fetches), tuple(targets), ()
 
         def undo(addition: Addition) -> None:
             if signature in self._plans:
@@ -99,9 +100,11 @@ class Runner:
         graph = self._graph
         return [node.encoded for node in graph.nodes.values()], list(graph.functions.values()), graph.producer
 
-    async def check(self, feed_names: Iterable[str], fetches: Iterable[str], targets: Iterable[str]) -> bool:
+    async def check(
+        self, feed_names: Iterable[str], fetches: Iterable[str], targets: Iterable[str], connections: Connections = ()
+    ) -> bool:
         """Raises what a run would raise before it starts. Returns whether the run may change state."""
-        signature = tuple(feed_names), tuple(fetches), tuple(targets)
+        signature = tuple(feed_names), tuple(fetches), tuple(targets), connections
         kept = None if self._queued else self._kept_plan(signature)
         return (kept or await self._planned(signature)).program.changes_state
 
@@ -113,9 +116,10 @@ class Runner:
         *,
         trace: bool = False,
         cast_feeds: bool = False,
+        connections: Connections = (),
     ) -> RunOutcome:
         """With `cast_feeds`, a feed is cast within its kind and must fit its placeholder's shape."""
-        signature = tuple(feeds), fetches, targets
+        signature = tuple(feeds), fetches, targets, connections
         plan = self._kept_plan(signature) or await self._planned(signature)
         arguments = []
         for feed in plan.feeds:
@@ -131,7 +135,8 @@ class Runner:
     async def start_partial(
         self, feed_names: Iterable[str], fetches: Iterable[str], targets: Iterable[str]
     ) -> PartialRun:
-        return PartialRun(await self._planned((tuple(feed_names), tuple(fetches), tuple(targets))), Run(self._state))
+        signature = tuple(feed_names), tuple(fetches), tuple(targets), ()
+        return PartialRun(await self._planned(signature), Run(self._state))
 
     def close(self) -> None:
         """Drops the graph and its plans, and refunds them."""

@@ -23,7 +23,6 @@ from tensorsession.errors import (
     InvalidArgument,
     NotFound,
     ResourceExhausted,
-    Unimplemented,
 )
 from tensorsession.v1 import tensorflow_master_pb2 as pb
 from tensorsession.v1.run_metadata_pb2 import RunOptions
@@ -225,17 +224,19 @@ def list_devices(call: Call, request: pb.MasterListDevicesRequest, response: pb.
     )
 
 
+def _connections(options: pb.MasterCallableOptions) -> tuple[tuple[str, str], ...]:
+    return tuple((each.from_tensor, each.to_tensor) for each in options.tensor_connection)
+
+
 @_serves("MakeCallable")
 async def make_callable(
     call: Call, request: pb.MasterMakeCallableRequest, response: pb.MasterMakeCallableResponse
 ) -> None:
     session, master = _session(call, request.request_id)
     options = pb.MasterCallableOptions.FromString(request.options.SerializeToString())
-    if options.tensor_connection:
-        raise Unimplemented("a callable's tensor_connection is not supported; connect the tensors in the graph")
     if len(master.callables) >= _MAX_CALLABLES:
         raise ResourceExhausted(f"the session has {_MAX_CALLABLES} callables, which is the most; release some")
-    await session.runner.check(tuple(options.feed), tuple(options.fetch), tuple(options.target))
+    await session.runner.check(tuple(options.feed), tuple(options.fetch), tuple(options.target), _connections(options))
     response.handle = next(master.callable_handles)
     master.callables[response.handle] = options
 
@@ -253,7 +254,8 @@ async def run_callable(
     feeds = await _feeds(call, list(zip(options.feed, request.feed, strict=True)))
     timeout, trace = master.timeout(options.run_options), options.run_options.trace_level > 0
     call.atomic = False
-    outcome = await run_graph(session, feeds, tuple(options.fetch), tuple(options.target), timeout, trace=trace)
+    fetches, targets = tuple(options.fetch), tuple(options.target)
+    outcome = await run_graph(session, feeds, fetches, targets, timeout, trace=trace, connections=_connections(options))
     response.metadata = outcome.metadata
     return _with_outputs(call, response, outcome.outputs, [response.fetch.add() for _ in outcome.outputs])
 

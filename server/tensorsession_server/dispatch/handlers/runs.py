@@ -14,7 +14,7 @@ from tensorsession._protocol.text import quote
 from tensorsession.errors import InvalidArgument
 from tensorsession_server.dispatch.call import Call
 from tensorsession_server.dispatch.dispatcher import handles
-from tensorsession_server.engine.runner import RunOutcome
+from tensorsession_server.engine.runner import Connections, RunOutcome
 from tensorsession_server.resources.waiting import WAITER_BYTES
 from tensorsession_server.sessions.session import Session
 
@@ -79,12 +79,13 @@ async def run_graph(
     *,
     trace: bool,
     cast_feeds: bool = False,
+    connections: Connections = (),
 ) -> RunOutcome:
     # Held, and not charged, so that a feed which the run stores still counts once.
     large = [feed for feed in feeds.values() if feed.nbytes >= _COUNTED_FEED_BYTES or feed.dtype == STRING]
     session.account.hold_all(large)
     try:
-        run = session.runner.run(feeds, fetches, targets, trace=trace, cast_feeds=cast_feeds)
+        run = session.runner.run(feeds, fetches, targets, trace=trace, cast_feeds=cast_feeds, connections=connections)
         outcome = await session.with_deadline(run, timeout)
         if session.state.removals:
             with contextlib.suppress(asyncio.CancelledError):  # too late: the run has the items
