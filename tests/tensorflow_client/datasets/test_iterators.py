@@ -153,7 +153,7 @@ def test_buffers_are_on_the_ledger_until_their_iterator_or_session_ends(start_se
         rows.shuffle(99),
         rows.batch(99),
         rows.cache().skip(99),
-        Dataset.from_tensor_slices([1]).repeat().batch(2**40),
+        Dataset.from_tensor_slices([1] * 4096).repeat().batch(2**40),
     ]
     iterator = data.Iterator.from_structure(tf.int32, [])
     element, emptied = iterator.get_next(), iterator.make_initializer(Dataset.from_tensors(0))
