@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import multiprocessing
 import os
-import random
 import re
 
 import torch
@@ -73,7 +72,7 @@ def score(target, dies):
             with rollouts.take(4, consumer_group="reward", fields=["text"]) as items:
                 for key, item in items:
                     items.add_fields(key, {"reward": reward_of(item["text"])})
-                if dies and items.attempts[0] < 3 and random.random() < 0.3:
+                if dies and items.attempts[0] == 1 and items[0][0] % 3 == 0:
                     os._exit(1)
 
 

@@ -11,7 +11,7 @@ from support.nests import Step
 from support.tools import ROOT
 
 torch = pytest.importorskip("torch", reason="needs the interop extra")
-from tensorsession.torch import StagingMapDataset, to_torch  # noqa: E402
+from tensorsession.torch import ReplayDataset, StagingMapDataset, to_torch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 
@@ -215,3 +215,13 @@ def test_a_dataset_yields_padded_batches_of_records(session):
     loader = torch.utils.data.DataLoader(StagingMapDataset(staging, batch_size=2, pad=-1), None, num_workers=1)
     batches = [(data.obs.tolist(), lengths.obs.tolist()) for data, lengths in loader]
     assert batches == [([[1, -1, -1], [1, 1, 1]], [1, 3]), ([[1, 1]], [2])]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_data_loader_samples_a_replay_buffer_until_it_is_used_up(session, workers):
+    replay = session.replay_buffer("r", sampler="shuffle", max_times_sampled=1)
+    replay.add_batch({"x": torch.arange(40)})
+    replay.close()
+    samples = list(torch.utils.data.DataLoader(ReplayDataset(replay, 8), batch_size=None, num_workers=workers))
+    assert sorted(torch.cat([sample.data["x"] for sample in samples]).tolist()) == list(range(40))
+    assert {type(sample.weights) for sample in samples} == {torch.Tensor}

@@ -70,7 +70,8 @@ def nest(step):
 
 
 def fill_3(session):
-    """Nests, chunks of both kinds with gaps, items that share a tensor, and a map that may spill."""
+    """Nests, chunks of both kinds with gaps, items that share a tensor, a map that may spill, replay buffers,
+    and consumer groups."""
     shared = session.put(np.arange(9000, dtype=np.int16))
     for name in ("chunks", "durable chunks"):
         chunks = session.staging_map(shared_name=name, durable=name != "chunks", spill=name != "chunks")
@@ -80,6 +81,19 @@ def fill_3(session):
         chunks.put(-1, nest(7))
         session.staging_map(shared_name=f"shared {name}", durable=name != "chunks").put_many({0: shared, 1: shared})
     session.delete_session_tensor(shared)
+    for durable in (False, True):
+        replay = session.replay_buffer(f"replay {durable}", durable=durable, sampler="max_priority", capacity=30)
+        with replay.writer() as writer:
+            for step in range(40):
+                writer.append({"step": step}, priority=step % 35)
+        rules = {"consumer_groups": ["score", "train"], "max_attempts": 5, "dead_letter": f"failed {durable}"}
+        rollouts = session.staging_map(shared_name=f"rollouts {durable}", durable=durable, **rules)
+        rollouts.put_batch({"x": np.arange(20)})
+        rollouts.put(20, {"x": 20})
+        with rollouts.take(21, consumer_group="score") as items:
+            for key, _ in items:
+                items.add_fields(key, {"y": -key})
+            items.give_back(4)
 
 
 def check_3(session):
@@ -94,6 +108,16 @@ def check_3(session):
         held = session.stats().held_bytes
         assert session.staging_map(shared_name=f"shared {name}").pop(timeout=0)[1].tolist() == list(range(9000))
         assert session.stats().held_bytes == held
+    for durable in (False, True):
+        replay = session.replay_buffer(f"replay {durable}")
+        assert replay.sample(2, window=3, timeout=0).data["step"].tolist() == [[34, 35, 36], [33, 34, 35]]
+        replay.delete()
+        rollouts = session.staging_map(shared_name=f"rollouts {durable}")
+        with rollouts.take(consumer_group="score", timeout=0) as items:
+            assert (items, items.attempts) == ([(4, {"x": 4})], [2])
+        with rollouts.take_batch(20, consumer_group="train", fields=["x", "y"], timeout=0) as batch:
+            assert not (batch.data["x"] + batch.data["y"]).any()
+        rollouts.delete()
 
 
 def write_fixture():
