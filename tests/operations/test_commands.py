@@ -317,6 +317,16 @@ def test_get_makes_no_map_and_offers_the_near_names(cli, session, flags):
     assert [each.shared_name for each in session.stats().maps] == ["weights"]
 
 
+def test_names_are_found_on_every_shard(cli, shards):
+    with ts.connect(shards.target) as session:
+        for number in range(6):
+            session.staging_map(shared_name=f"jobs-{number}", container="team" if number else "").put_batch(np.zeros(2))
+    for name in ("jobs-0", *(f"team/jobs-{number}" for number in range(1, 6))):
+        cli("get", "out.npy", "--map", name, "--server", shards.target)
+        assert cli("clear", name, "--server", shards.target, "--json")["dropped_items"] == 1
+    assert "did you mean jobs-0" in cli("clear", "jbos-0", "--server", shards.target, code=1)
+
+
 def test_get_may_start_before_its_producer(server, session, tmp_path):
     with on_terminal("get", tmp_path / "a.npy", "--map", "later", "--server", server.target) as (process, read_until):
         read_until("no such map yet")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorsession as ts
-from support.access import TOKENS, write_token_file
+from support.access import TOKENS, fetch, write_token_file
 from support.browser import chromium, set_screen
 from support.graphs import const, graph, node, shape
 from support.servers import run_cli
@@ -128,6 +128,7 @@ def test_a_refresh_keeps_the_selection_and_the_scroll_position(watched, learner,
     assert abs(tab.script(top_of_row) - before) < 5 and tab.script("return scrollY") >= 700
 
 
+@pytest.mark.long
 def test_the_last_figures_outlast_a_hang_and_a_stop(watched, learner, start_server, tab, wait_until):
     learner.staging_map(shared_name="before").put(0, np.zeros(1))
     tab.open(watched)
@@ -146,6 +147,32 @@ def test_the_last_figures_outlast_a_hang_and_a_stop(watched, learner, start_serv
     with ts.connect(again.target) as session:
         session.staging_map(shared_name="after")
         wait_until(lambda: tab.texts("#maps .title") == ["after"] and not tab.text("#notice"))
+
+
+@pytest.mark.long
+def test_a_stuck_event_loop_fails_the_health_check_and_the_page_says_so(start_server, tmp_path, threads, tab, wait_until):
+    stuck = tmp_path / "stuck"
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import os, signal, time
+
+def stick(*_):
+    open({str(stuck)!r}, "w").close()
+    while os.path.exists({str(stuck)!r}):
+        time.sleep(0.05)
+
+signal.signal(signal.SIGUSR1, stick)
+""")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    server = start_server("--metrics-listen", "127.0.0.1:0", env=os.environ | {"PYTHONPATH": path})
+    server.process.send_signal(signal.SIGUSR1)
+    wait_until(stuck.exists)
+    try:
+        health = threads.submit(fetch, server, "healthz")
+        tab.open(server)
+        assert "stuck or too busy" in tab.text("main") and health.result(60).status == 503
+    finally:
+        stuck.unlink()
+    wait_until(lambda: "No call is blocked" in tab.text("main") and "stuck" not in tab.text("body"))
 
 
 def test_a_map_has_a_view_with_its_fields_users_and_history(watched, learner, tab, wait_until):
