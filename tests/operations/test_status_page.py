@@ -150,7 +150,9 @@ def test_the_last_figures_outlast_a_hang_and_a_stop(watched, learner, start_serv
 
 
 @pytest.mark.long
-def test_a_stuck_event_loop_fails_the_health_check_and_the_page_says_so(start_server, tmp_path, threads, tab, wait_until):
+def test_a_stuck_event_loop_fails_the_health_check_and_the_page_says_so(
+    start_server, tmp_path, threads, tab, wait_until
+):
     stuck = tmp_path / "stuck"
     (tmp_path / "sitecustomize.py").write_text(f"""
 import os, signal, time
