@@ -22,6 +22,7 @@ pytestmark = pytest.mark.timeout(900)
 def nodes(monkeypatch, tmp_path):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     settings = {"TENSORSESSION_TOKEN_FILE": str(write_token_file(tmp_path)), "RAY_health_check_timeout_ms": "5000"}
+    settings["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "1"
     for name, value in (ENVIRONMENT | settings).items():
         monkeypatch.setenv(name, value)
     with contextlib.closing(Nodes(bridged=True)) as started:
@@ -64,10 +65,12 @@ def test_a_cluster_grows_loses_nodes_and_shrinks(nodes, tmp_path):
         check()
 
         put_more()
+        durable = session.staging_map(shared_name="durable", partitioned=True, durable=True)
         session.snapshot()
         home = nodes.node_of(server_of(0))
         nodes.kill_node_of(next(each for each in map(server_of, (2, 1)) if not home.has(each)))
-        put_more()  # whose bytes go to a machine that says nothing
+        durable.put_many([(key, key) for key in range(30)])  # some of whose bytes go to a machine that says nothing
+        assert durable.size() == 30
         check()
 
         assert cluster("resize", "--shards", 2, *ON_RAY) == {"shards": 2, "before": 3, "leaving": []}
