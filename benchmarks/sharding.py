@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -29,12 +30,14 @@ ITEM = np.arange(256, dtype=np.float32)
 BATCH = np.tile(ITEM, (256, 1))
 SHARD_COUNTS = 1, 2, 8
 ROUNDS = 5
-# Each kind of work: the rows of a put, how many items lie in the map meanwhile, and the producer's pause in seconds.
+# Each kind of work: the rows of a put, whether it has a key, how many items lie in the map meanwhile, and the seconds
+# for which the producer pauses.
 WORK = {
-    "Single items, to a consumer that waits": (1, 0, 0.001),
-    "Batches of 256, to a consumer that waits": (len(BATCH), 0, 0.002),
-    "Single items, from a backlog": (1, 4096, 0),
-    "Batches of 256, from a backlog": (len(BATCH), 16_384, 0),
+    "Single items, to a consumer that waits": (1, False, 0, 0.001),
+    "The same, with keys": (1, True, 0, 0.001),
+    "Batches of 256, to a consumer that waits": (len(BATCH), False, 0, 0.002),
+    "Single items, from a backlog": (1, False, 4096, 0),
+    "Batches of 256, from a backlog": (len(BATCH), False, 16_384, 0),
 }
 
 
@@ -63,10 +66,11 @@ def consume(target: str, name: str, rows: int) -> None:
 
 def cpu_per_item(shards: RunningShards, work: str, seconds: float) -> float:
     """The microseconds that all shards together spend on an item of a partitioned map."""
-    (rows, backlog, pause), pids = WORK[work], [each.process.pid for each in shards.servers]
+    (rows, has_keys, backlog, pause), pids = WORK[work], [each.process.pid for each in shards.servers]
+    keys = itertools.count() if has_keys else itertools.repeat(None)
 
     def step() -> None:
-        staging.put(None, ITEM) if rows == 1 else staging.put_batch(BATCH)
+        staging.put(next(keys), ITEM) if rows == 1 else staging.put_batch(BATCH)
         pop(staging, rows) if backlog else time.sleep(pause)
 
     with ts.connect(shards.target, transport="tcp") as session:

@@ -448,6 +448,7 @@ class MapPut(OnMap):
 
 class Key(Message):
     key: int
+    awaited: bool = False
 
 
 class MapPutMany(OnMap):
@@ -459,6 +460,10 @@ class MapPutMany(OnMap):
 
 class Keys(Message):
     keys: bytes
+
+
+class PutKeys(Keys):
+    awaited: bool = False
 
 
 class MapKeys(OnMap):

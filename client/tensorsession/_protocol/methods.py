@@ -125,7 +125,7 @@ METHODS = (
     Method("TensorArrayClose", m.TensorArrayClose, m.Done, changes_state=True, ends_work=True),
 
     Method("MapPut", m.MapPut, m.Key, Route.PUT, changes_state=True, waits=True, produces=True),
-    Method("MapPutMany", m.MapPutMany, m.Keys, Route.PUT_MANY, changes_state=True, waits=True, produces=True),
+    Method("MapPutMany", m.MapPutMany, m.PutKeys, Route.PUT_MANY, changes_state=True, waits=True, produces=True),
     Method("MapPeek", m.MapPeek, m.Peeked, Route.PEEK, waits=True),
     Method("MapPeekMany", m.MapPeekMany, m.Items, Route.KEYS, waits=True),
     Method("MapKeys", m.MapKeys, m.Keys, Route.KEYS),

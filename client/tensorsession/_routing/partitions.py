@@ -21,6 +21,8 @@ from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_NEW_PARTITION, MAP_ROUTE_
 
 R = TypeVar("R", bound=m.OnMap)
 
+_LONGEST_STAY = 32
+
 
 def routed(request: R, route: int, placement: Placement) -> R:
     return replace(request, map=replace(request.map, route=route, resizes=placement.resizes))
@@ -89,11 +91,21 @@ class Partitions:
         return self.send(self.placement.shard_of_key(key), request)
 
     def to_any(self, request: m.OnMap) -> Op[Any]:
-        """The shard chooses keys that are its own."""
+        """The shard chooses keys that are its own.
+
+        While a consumer takes each put as it comes, the next few go to the same shard. That leaves no item there, and
+        costs less than to wake another shard each time.
+        """
+        stay = self.shards.stays.pop(self.ref, None)
         for _ in range(self.count):
-            if (shard := self.next_up("put")) is not None:
+            shard, left = stay if stay and stay[0] < self.count else (self.next_up("put"), _LONGEST_STAY)
+            stay = None
+            if shard is not None:
                 try:
-                    return (yield from self.send(shard, request, movable=True))
+                    response = yield from self.send(shard, request, movable=True)
+                    if response.awaited and left:
+                        self.shards.stays[self.ref] = shard, left - 1
+                    return response
                 except ShardDown:
                     pass
         return (yield from self.send(self.owner, request))
@@ -111,7 +123,7 @@ class Partitions:
             return (yield from self.to_any(request))
         return (yield from self._put_in_shares(request))
 
-    def _put_in_shares(self, request: m.MapPutMany) -> Op[m.Keys]:
+    def _put_in_shares(self, request: m.MapPutMany) -> Op[m.PutKeys]:
         spare = self.next_up("put")
         shares = split_batch(request, self.placement, self.owner if spare is None else spare)
         puts = {shard: self._put_share(shard, share.request) for shard, share in shares.items()}
@@ -131,7 +143,7 @@ class Partitions:
                 raise type(error)(
                     f"{error.message}; {len(keys)} of the {total} items went to other shards", error.reason
                 )
-        return m.Keys(np.array([*map(keys.get, range(len(keys)))], np.int64).tobytes())
+        return m.PutKeys(np.array([*map(keys.get, range(len(keys)))], np.int64).tobytes())
 
     def _put_share(self, shard: int, share: m.MapPutMany) -> Op[Any]:
         """If a resize comes between the shares of a batch, only those that it refused are put again."""

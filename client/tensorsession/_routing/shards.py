@@ -39,6 +39,8 @@ class Shards:
         # If the caller has a session: its lease, by which it must renew the `lenders` to keep what it has taken.
         self.lease: float | None = None
         self.lenders: set[int] = set()
+        # By partitioned map: the shard that is to get its next put with no key, and how many more may follow.
+        self.stays: dict[m.MapRef, tuple[int, int]] = {}
         self._directory = dialer.directory
         self._dialer = dialer
         self._reconnect_timeout = reconnect_timeout
@@ -106,6 +108,7 @@ class Shards:
         if purpose not in self._turns:
             if len(self._turns) >= 10_000:
                 self._turns.clear()
+                self.stays.clear()
             self._turns[purpose] = itertools.count(random.randrange(self.count))
         count = self.count
         turns = itertools.islice(self._turns.get(purpose) or itertools.count(), count)

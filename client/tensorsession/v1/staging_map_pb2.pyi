@@ -193,12 +193,14 @@ class MapPutRequest(_message.Message):
     def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., item: _Optional[_Union[MapItem, _Mapping]] = ..., all_fields: _Optional[_Iterable[str]] = ..., replace: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapPutResponse(_message.Message):
-    __slots__ = ("key", "epoch")
+    __slots__ = ("key", "awaited", "epoch")
     KEY_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     key: int
+    awaited: bool
     epoch: int
-    def __init__(self, key: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, key: _Optional[int] = ..., awaited: bool = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapPutManyRequest(_message.Message):
     __slots__ = ("map", "items", "stack", "replace", "put_back", "timeout", "call_id")
@@ -219,12 +221,14 @@ class MapPutManyRequest(_message.Message):
     def __init__(self, map: _Optional[_Union[MapRef, _Mapping]] = ..., items: _Optional[_Iterable[_Union[MapItem, _Mapping]]] = ..., stack: _Optional[_Union[MapItemStack, _Mapping]] = ..., replace: bool = ..., put_back: bool = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., call_id: _Optional[_Union[_call_pb2.CallId, _Mapping]] = ...) -> None: ...
 
 class MapPutManyResponse(_message.Message):
-    __slots__ = ("keys", "epoch")
+    __slots__ = ("keys", "awaited", "epoch")
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[int]
+    awaited: bool
     epoch: int
-    def __init__(self, keys: _Optional[_Iterable[int]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, keys: _Optional[_Iterable[int]] = ..., awaited: bool = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class MapPeekRequest(_message.Message):
     __slots__ = ("map", "key", "newer_than", "timeout")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -90,9 +91,17 @@ def stop() -> list[int]:
 
 def drain_this_node() -> dict[int, bool]:
     """Whether each of its shards saved its state."""
-    node, actors = ray.get_runtime_context().get_node_id(), _actors()
-    here = [report["shard"] for report in status() if report["node"] == node]
+    nodes, actors = {node["NodeID"] for node in ray.nodes() if _is_here(node["NodeManagerAddress"])}, _actors()
+    here = [report["shard"] for report in status() if report["node"] in nodes]
     return dict(zip(here, _get([actors[shard].drain.remote() for shard in here], _STOP_SECONDS), strict=True))
+
+
+def _is_here(host: str) -> bool:
+    try:
+        socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError:
+        return False
+    return True
 
 
 class RayMembers:

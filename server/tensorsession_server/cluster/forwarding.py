@@ -54,9 +54,10 @@ class Forwarder:
     def serve(self, call: Call) -> Any:
         route, request = call.method.route, call.request
         ref = request.map if isinstance(request, m.OnMap) else None
-        if ref and ref.route and isinstance(request, m.MapPutMany) and request.put_back:
-            return self._put_back(call, request)
-        if route in (Route.HERE, Route.GRAPH_OP) or (ref and ref.route) or (call.call_id and call.call_id.withdraw):
+        if ref is not None and ref.route:
+            undoes = type(request) is m.MapPutMany and request.put_back
+            return self._put_back(call, request) if undoes else self._serve_here(call)
+        if route in (Route.HERE, Route.GRAPH_OP) or (call.call_id and call.call_id.withdraw):
             return self._serve_here(call)
         peers = peers_of(call.tenant)
         if isinstance(request, m.OnReplay):

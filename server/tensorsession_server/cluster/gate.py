@@ -37,7 +37,9 @@ class Gate:
         if position.change is not None and self._is_moved(ref, name) and (position.paused or _lends(request)):
             raise resizing()
         response = handle(call)
-        return self._watched(call, response, ref, name) if type(response) is CoroutineType else response
+        if type(response) is CoroutineType and type(request) is not m.MapWatch:  # which is only ever a waiter
+            return self._watched(call, response, ref, name)
+        return response
 
     def is_busy(self) -> bool:
         """Whether a call that it let through is still at work on something that moves."""

@@ -42,6 +42,7 @@ from tensorsession_server.resources.staging_map.pipeline.dead_letters import ope
 from tensorsession_server.resources.staging_map.pipeline.selection import projected
 from tensorsession_server.resources.staging_map.pipeline.settings import rules_in
 from tensorsession_server.resources.staging_map.pipeline.stale import drop_below
+from tensorsession_server.resources.staging_map.partition import Partition
 from tensorsession_server.resources.staging_map.puts import Put, check_count
 from tensorsession_server.resources.staging_map.store import Part, count_of, key_array, keys_of
 from tensorsession_server.resources.waiting import calling_session
@@ -226,21 +227,23 @@ def put(call: Call, request: m.MapPut) -> Any:
     containers = _containers(call)  # the session first, for its handles; the map last, so that a bad item makes none
     one = put_of(call, request.item, request.all_fields, request.replace)
     staging = open_ref(call, request.map, containers)
+    awaited = type(staging) is Partition and staging.awaits(one)
     waiting, item = staging.put(one, call.timeout), one.entries[0]
-    return m.Key(item.key) if waiting is None else _once(waiting, lambda: m.Key(item.key))
+    return m.Key(item.key, awaited) if waiting is None else _once(waiting, lambda: m.Key(item.key))
 
 
 @handles(m.MapPutMany)
-async def put_many(call: Call, request: m.MapPutMany) -> m.Keys:
+async def put_many(call: Call, request: m.MapPutMany) -> m.PutKeys:
     containers = _containers(call)
     put = await put_of_many(call, request)
     staging = open_ref(call, request.map, containers)
+    awaited = type(staging) is Partition and staging.awaits(put)
     if request.put_back:
         staging.put_back(put.entries)
     elif put.entries and (waiting := staging.put(put, call.timeout)):
         await waiting
     call.reply_bytes += 8 * put.count
-    return m.Keys(key_array(put.entries).tobytes())
+    return m.PutKeys(key_array(put.entries).tobytes(), awaited)
 
 
 @handles(m.MapPeek)

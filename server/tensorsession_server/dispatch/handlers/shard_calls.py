@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tensorsession._protocol import messages as m
 from tensorsession._protocol.dtypes import dtype_from_wire
+from tensorsession._protocol.placement import NO_PARTITION
 from tensorsession.errors import FailedPrecondition
 from tensorsession.v1.staging_map_pb2 import MAP_ROUTE_WHOLE
 from tensorsession_server.dispatch.call import Call
@@ -17,12 +18,14 @@ from tensorsession_server.resources.staging_map.names import (
     settled_by_op,
 )
 from tensorsession_server.resources.staging_map.ops import MapOp, apply, begin_unstage
+from tensorsession_server.resources.staging_map.partition import Partition
 
 
 @handles(m.MapWatch)
 async def watch(call: Call, request: m.MapWatch) -> m.PartitionState:
-    partition = open_partition(call.tenant.containers, request.map.container, request.map.shared_name)
-    open_ref(call, request.map)  # for the settings that it states
+    partition = open_ref(call, request.map) if request.map.route > MAP_ROUTE_WHOLE else None
+    if type(partition) is not Partition:
+        raise FailedPrecondition("only a partition can be watched", NO_PARTITION)
     if request.pass_turn:
         partition.pass_turn()
     await partition.watch(request.size, request.phase, call.timeout)

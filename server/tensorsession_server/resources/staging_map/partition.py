@@ -16,7 +16,7 @@ from tensorsession_server.resources.containers import Containers
 from tensorsession_server.resources.registry import Wait
 from tensorsession_server.resources.staging_map.blocks import Block
 from tensorsession_server.resources.staging_map.map import StagingMap
-from tensorsession_server.resources.staging_map.puts import check_count
+from tensorsession_server.resources.staging_map.puts import Put, check_count
 from tensorsession_server.resources.staging_map.store import Part
 from tensorsession_server.resources.waiting import WaitingRoom, WaitQueue
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tensorsession_server.resources.shard import Shard
 
 _KEYS_AHEAD = 256
+_AMPLE = 8  # times the size of a put
 # A watcher that was woken for an item has this long to claim it, before the next is woken.
 _TURN_SECONDS = 0.02
 
@@ -61,6 +62,13 @@ class Partition(StagingMap, kind="partition", noun="map"):
     @property
     def watched(self) -> bool:
         return bool(self._watchers)
+
+    def awaits(self, put: Put) -> bool:
+        """Whether a watcher will come for it at once, and there is ample room for the next put if none does."""
+        if not self._watchers or self.store.size or self._watchers.first.want.least > put.count:
+            return False
+        roomy = not self.capacity or self.store.taken + _AMPLE * put.count <= self.capacity
+        return roomy and (not self.memory_limit or self.nbytes + _AMPLE * put.nbytes <= self.memory_limit)
 
     def pass_turn(self) -> None:
         """Wakes a watcher in place of one that did not come."""
@@ -111,6 +119,9 @@ class Partition(StagingMap, kind="partition", noun="map"):
     def _settle(self) -> None:
         """Wakes one watcher for each new item, and not all, of which all but one would come in vain."""
         super()._settle()
+        if not self._watchers:
+            self._wakes_due = 0
+            return
         due, self._wakes_due, phase = self._wakes_due, 0, self.phase
         for waiter in self._watchers.waiters():
             if waiter.want.phase != phase:
