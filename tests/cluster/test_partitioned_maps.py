@@ -8,6 +8,7 @@ import pytest
 import tensorsession as ts
 from support.raw import Raw
 from support.shards import keys_on
+from tensorsession._protocol.placement import Placement
 
 
 @pytest.fixture
@@ -265,3 +266,24 @@ def test_a_consumer_that_has_stopped_waiting_holds_up_no_other(session, other, w
         consumers[0][1].put(key, turn)
         assert waiting.result(30) == (key, turn)
     wait_until(lambda: not session.stats().waiters)
+
+
+def test_puts_stay_with_no_shard_whose_partition_is_small(session, wait_until):
+    spread = session.staging_map(shared_name="spread", partitioned=True, capacity=1)
+    waiting = session.submit(spread.pop)
+    wait_until(lambda: session.stats().waiters >= 3)
+    spread.put(None, 0)
+    waiting.result()
+    for number in range(3):
+        spread.put(None, number, timeout=0)
+    assert spread.size() == 3
+
+
+def test_puts_go_round_the_shards_while_a_consumer_keeps_up(session, wait_until):
+    spread, placement, shards = session.staging_map(shared_name="spread", partitioned=True), Placement(3), []
+    for number in range(100):
+        waiting = session.submit(spread.pop)
+        wait_until(lambda: session.stats().waiters >= 3)
+        shards.append(placement.shard_of_key(spread.put(None, number)))
+        assert waiting.result()[1] == number
+    assert set(shards) == {0, 1, 2} and sum(map(int.__ne__, shards, shards[1:])) < 50

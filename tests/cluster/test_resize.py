@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 
@@ -12,7 +13,9 @@ from support.graphs import const, graph, node, shape
 from support.raw import Raw
 from support.shards import STEPS, keys_on, resize_until
 from support.tools import released_client
+from tensorsession._protocol.methods import SERVICE
 from tensorsession._protocol.placement import Placement
+from tensorsession.v1.cluster_pb2 import MoveResourcesRequest
 
 NAMES = [f"map{number}" for number in range(8)]
 ROWS = 600
@@ -197,6 +200,45 @@ def test_a_pipeline_moves_together_with_its_groups_and_attempts(start_shards, tm
                 attempts[items[0][0]] = items.attempts[0]
                 items.put(scores, items[0][0], 1)
         assert attempts == {0: 2, 2: 1, 3: 1} and (prompts.size(), scores.size()) == (0, 3)
+
+
+@pytest.mark.parametrize("durable", [False, True], ids=["in the spill directory", "in the log"])
+def test_a_map_that_is_larger_than_memory_moves(start_shards, tmp_path, durable):
+    flags = "--max-memory", "12MiB", *(() if durable else ("--spill-dir", tmp_path / "spill"))
+    cluster = start_shards(*flags, count=1, state_dir=tmp_path / "state")
+    batches = [np.full((64, 4096), number, np.uint8) for number in range(100)]
+    with ts.connect(cluster.target) as session:
+        backlog = session.staging_map(shared_name=moving_name(1, 2), spill=True, durable=durable)
+        replay = session.replay_buffer(moving_name(1, 2), spill=True, durable=durable)
+        for batch in batches:
+            backlog.put_batch(batch)
+            replay.add_batch(batch)
+        cluster.resize(2)
+        session.snapshot()
+        cluster.kill(1)
+        cluster.start(1)
+        sample = replay.sample(16)
+        assert sample.data[:, -1].tolist() == (sample.keys // 64).tolist()
+        assert all(np.array_equal(backlog.pop_batch(64, timeout=0).data, batch) for batch in batches)
+
+
+def test_a_graph_that_waits_follows_its_map(start_shards, wait_until):
+    cluster, name = start_shards(count=1), moving_name(1, 2)
+    with ts.connect(cluster.target) as session:
+        unstage = node("any", "MapUnstageNoKey", "first", dtypes=[np.dtype("i8")], shared_name=name)
+        session.extend(graph(const("first", [0], np.int32), unstage))
+        waiting = session.submit(session.run, ["any:0", "any:1"])
+        wait_until(lambda: session.stats().waiters)
+        cluster.resize(2)
+        session.staging_map(shared_name=name).put(3, (np.int64(4),))
+        assert list(waiting.result().outputs) == [3, 4]
+
+
+def test_no_resources_are_taken_in_outside_a_resize(shards):
+    with Raw(shards.target) as raw:
+        move = raw.channel.unary_unary(f"/{SERVICE}/MoveResources", MoveResourcesRequest.SerializeToString)
+        with pytest.raises(grpc.RpcError, match="not at that attempt"):
+            move(MoveResourcesRequest(piece={"dtype": "DT_UINT8", "int_val": [1]}))
 
 
 def test_a_shard_that_lacks_the_memory_calls_the_resize_off(start_shards):

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tensorsession._protocol import messages as m
 from tensorsession.errors import Aborted, InvalidArgument
 from tensorsession_server.cluster import moves
 from tensorsession_server.cluster.peers import Peers
+from tensorsession_server.memory.chunks import Chunk
 from tensorsession_server.resources.containers import check_names
 from tensorsession_server.resources.fields import text
 from tensorsession_server.resources.registry import Document, Source, import_kinds
@@ -108,5 +110,13 @@ class _Loader(SnapshotLoader):
         container, name, containers = text(document["container"]), text(document["name"]), self._tenant.containers
         if document["durable"]:  # or the journal could not be opened again
             check_names(container, name)
-        source = Source(containers, containers.account, container, name, self._tensor, self._chunk)
-        moves.take_in(self._tenant, document, source)
+        chunk = self._placed_chunk if document["durable"] else self._chunk
+        moves.take_in(
+            self._tenant, document, Source(containers, containers.account, container, name, self._tensor, chunk)
+        )
+
+    def _placed_chunk(self, token: Any) -> Chunk:
+        """Until the log has it, it can spill by being read again from the file, which stays open for as long."""
+        chunk = self._chunk(token)
+        chunk.place = self._file.places[token]
+        return chunk

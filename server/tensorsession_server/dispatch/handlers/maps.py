@@ -38,11 +38,11 @@ from tensorsession_server.resources.staging_map.names import (
     open_partition,
     require_whole_here,
 )
+from tensorsession_server.resources.staging_map.partition import Partition
 from tensorsession_server.resources.staging_map.pipeline.dead_letters import open_dead_letters
 from tensorsession_server.resources.staging_map.pipeline.selection import projected
 from tensorsession_server.resources.staging_map.pipeline.settings import rules_in
 from tensorsession_server.resources.staging_map.pipeline.stale import drop_below
-from tensorsession_server.resources.staging_map.partition import Partition
 from tensorsession_server.resources.staging_map.puts import Put, check_count
 from tensorsession_server.resources.staging_map.store import Part, count_of, key_array, keys_of
 from tensorsession_server.resources.waiting import calling_session
