@@ -1,6 +1,7 @@
 """A cluster whose nodes each have a network namespace, so that no address is loopback. Its client has the defaults."""
 
 import contextlib
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 import tensorsession as ts
 from support.access import write_token_file
 from support.ray_nodes import BRIDGED_HEAD, ENVIRONMENT, Nodes, cluster
-from support.servers import COMMAND
+from support.servers import COMMAND, run_cli
 
 ON_RAY = "--address", BRIDGED_HEAD
 
@@ -31,7 +32,10 @@ def nodes(monkeypatch, tmp_path):
 
 
 def server_of(shard):
-    return psutil.Process(cluster("status", *ON_RAY)["shards"][shard]["pid"])
+    """Once it serves."""
+    while not (pid := json.loads(run_cli("cluster", "status", "--json", *ON_RAY).stdout)["shards"][shard]["pid"]):
+        pass
+    return psutil.Process(pid)
 
 
 def test_a_cluster_grows_loses_nodes_and_shrinks(nodes, tmp_path):

@@ -70,10 +70,10 @@ def start(plan: Plan, check_peer: Callable[[str], None] | None) -> None:
         raise
 
 
-def status() -> list[dict[str, Any]]:
+def status(timeout: float = _REPORT_SECONDS) -> list[dict[str, Any]]:
     count = shard_count()
     asked = {shard: actor.report.remote() for shard, actor in _actors().items()}
-    ray.wait(list(asked.values()), num_returns=len(asked), timeout=_REPORT_SECONDS)
+    ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout)
     reports = []
     for shard in range(count):
         report = {"state": "restarting" if shard in asked else "dead", **_UNREPORTED}
@@ -92,7 +92,7 @@ def stop() -> list[int]:
 def drain_this_node() -> dict[int, bool]:
     """Whether each of its shards saved its state."""
     nodes, actors = {node["NodeID"] for node in ray.nodes() if _is_here(node["NodeManagerAddress"])}, _actors()
-    here = [report["shard"] for report in status() if report["node"] in nodes]
+    here = [report["shard"] for report in status(4 * _REPORT_SECONDS) if report["node"] in nodes]
     return dict(zip(here, _get([actors[shard].drain.remote() for shard in here], _STOP_SECONDS), strict=True))
 
 
