@@ -87,3 +87,19 @@ def test_a_partitioned_map_counts_attempts_and_drops_stale_items(shards):
             assert (sorted(batch.keys), set(batch.attempts)) == ([4, 5, 6, 7, 8, 9], {2})
         with pytest.raises(errors.FailedPrecondition, match="partitioned"), staging.take(fields=["x"]):
             pass
+
+
+def test_a_pipeline_works_on_a_backlog_that_has_spilled(start_server, tmp_path):
+    with ts.connect(start_server("--max-memory", "24MiB", "--spill-dir", tmp_path).target) as session:
+        staging = session.staging_map(shared_name="m", spill=True, consumer_groups=["score", "train"])
+        for numbers in np.arange(6400).reshape(-1, 100):
+            staging.put_batch({"n": numbers, "id": numbers // 4, "data": numbers[:, None].repeat(1000, 1)})
+        assert staging.stats().spilled_bytes and staging.drop_below("n", 400) == 400
+        for _ in range(100):
+            with staging.take_batch(60, consumer_group="score", fields=["data"]) as batch:
+                batch.add_fields({"reward": -batch.data["data"][:, -1]})
+        for start in range(400, 6400, 200):
+            with staging.take_batch(200, consumer_group="train", group_by="id", group_size=4) as batch:
+                assert batch.data["n"].tolist() == batch.data["data"][:, 0].tolist() == list(range(start, start + 200))
+                assert not (batch.data["n"] + batch.data["reward"]).any()
+        assert session.stats().held_bytes == 0
