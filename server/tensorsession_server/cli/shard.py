@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorsession.errors import Error
 from tensorsession_server.cli.serve import serve, settings_from
 
 if TYPE_CHECKING:
@@ -59,6 +58,8 @@ def _follow_input(lines: Iterable[str], member: Member) -> None:
 
 
 def _answer(number: int, outcome: Future[dict[str, Any]]) -> None:
+    from tensorsession.errors import Error
+
     answer: dict[str, Any] = {"number": number}
     try:
         answer["report"] = outcome.result()
