@@ -15,7 +15,7 @@ from tensorsession._protocol.arguments import duration
 from tensorsession._protocol.placement import ONE_SHARD
 from tensorsession._protocol.text import quote
 from tensorsession._shared import Shared
-from tensorsession.errors import FailedPrecondition, InvalidArgument
+from tensorsession.errors import Aborted, FailedPrecondition, InvalidArgument
 
 T = TypeVar("T", bound=m.MapItem | m.MapItemStack)
 
@@ -98,7 +98,7 @@ class Outputs:
 
     def _require_open(self) -> None:
         if self.closed:
-            raise FailedPrecondition("this take has ended; make its calls inside its `with` block", "TAKE_ENDED")
+            raise Aborted("this take has ended; make its calls inside its `with` block", "TAKE_ENDED")
 
     def _require_taken(self, keys: list[Any]) -> None:
         self._taken = self._taken or set(map(int, self._keys))

@@ -59,7 +59,7 @@ def test_outputs_come_with_the_commit_and_not_without_it(open_map, session):
     assert {key: item["large"][-1] for key, item in drained(target).items()} == {0: 0, 1: 1, 2: 2, 3: 3}
     assert audit.pop_batch(4).data["key"].tolist() == [0, 1, 2, 3]
     assert session.stats().held_bytes == 0
-    with pytest.raises(errors.FailedPrecondition, match="has ended"):
+    with pytest.raises(errors.Aborted, match="has ended"):
         items.put(audit, None, 1)
     assert [key for key, _ in pickle.loads(pickle.dumps(items))] == [0, 1, 2, 3]
 
