@@ -67,14 +67,14 @@ def speeds(ways, rounds):
 
 
 def memory(path, prompt, *, restart):
-    """The server's resident memory after each 100 tokens. With `restart`, each 100 follow the prompt anew."""
+    """The memory of the server and its worker after each 100 tokens. With `restart`, each 100 follow the prompt."""
     print("\n| Tokens | Cache | Server | Client | Handles | Nodes |\n|---|---|---|---|---|---|")
     with server() as (target, process), ts.connect(target, transport="tcp") as session:
         model, residents = session.load_model(path), []
         tokens = generate(session, model, prompt)
         for done in range(100, 1001, 100):
             list(itertools.islice(tokens, 100))
-            residents.append(process.memory_info().rss)
+            residents.append(sum(each.memory_full_info().pss for each in (process, *process.children())))
             stats = session.stats()
             sizes = stats.held_bytes, residents[-1], psutil.Process().memory_info().rss
             cells = done, *(f"{size / MIB:.0f} MiB" for size in sizes), stats.handles, stats.graph_nodes
@@ -109,7 +109,7 @@ def main():
         for name, each in rates.items():
             low, median, high = statistics.quantiles(each)
             print(f"| {name} | {median:.1f} | {low:.1f}, {high:.1f} |")
-        for other, goal in ((SENT, 2), (LOCAL, 0.8)):
+        for other, goal in ((SENT, 2), (LOCAL, 0.9)):
             ratio = statistics.median(np.divide(rates[HANDLES], rates[other]))
             met.append(ratio >= goal)
             print(f"{HANDLES} / {other}: {ratio:.2f}; the target of {goal} is {'met' if met[-1] else 'MISSED'}")

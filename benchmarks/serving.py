@@ -1,6 +1,7 @@
 """Many actors ask one policy: our server, with and without batching, beside Triton and ONNX Runtime in process.
 
 The ways take turns, so that each meets the same load on the machine. Exits with 1 if a target is missed.
+Triton needs an environment of its own, with Debian's Python 3.11: pip install nvidia-pytriton==0.7.0 onnxruntime.
 """
 
 import argparse

@@ -82,7 +82,7 @@ def test_kept_state_outlives_its_worker(session, load, wait_until):
     np.testing.assert_array_equal(session.get(history), np.hstack([x + step for step in range(8)]))
 
 
-def test_kept_state_is_read_and_written_where_it_lies(server, session, load):
+def test_kept_state_is_read_and_written_where_it_lies(server, session, load, wait_until):
     def status(process, field):
         return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())[1])
 
@@ -97,8 +97,10 @@ def test_kept_state_is_read_and_written_where_it_lies(server, session, load):
 
     assert status(server.process, "VmHWM") < peak + 32 * MIB
     assert session.get(history, np.s_[0, -7:]).tolist() == [1, 0, 1, 2, 3, 4, 5]
-    maps = Path(f"/proc/{worker.pid}/maps").read_text().splitlines()
-    assert {line.split()[1] for line in maps if "tensorsession-model" in line} == {"r--s"}  # the worker can spoil none
+    maps = Path(f"/proc/{worker.pid}/maps")
+    wait_until(
+        lambda: set(re.findall(r" (\S{4}) .*tensorsession-model", maps.read_text())) == {"r--s"}
+    )  # none writable
 
 
 def test_outputs_are_right_whatever_their_shapes_do(session):

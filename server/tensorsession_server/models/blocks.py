@@ -7,6 +7,7 @@ a later call reads it there. New pages are several times slower than used ones, 
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import os
 import resource
@@ -24,6 +25,7 @@ from tensorsession_server.models.worker import memory, wire
 _SPARE_SECONDS = 0.5
 # Each block has a mapping, of which Linux allows a process 65,530, and a descriptor.
 _MOST_BLOCKS = 16_000
+_SPARES_TRIED = 32
 
 _numbers = itertools.count(1)
 _live: set[int] = set()
@@ -33,6 +35,7 @@ class Block:
     def __init__(self, size: int) -> None:
         self.number = next(_numbers)
         self.size = size
+        self.used = 0  # how far it has been written
         self.freed = 0.0
         # For each worker that has mapped it, what has that let go.
         self.unmappers: set[Callable[[Block], None]] = set()
@@ -70,21 +73,27 @@ class Lease:
 
 def place_of(array: Array) -> tuple[Block, int] | None:
     """The block in which a worker can read `array` as it lies, and its offset there."""
+    if type(array.base) is Lease:  # it is the whole of an output
+        return array.base.block, 0
     owner = owner_of(array)
     if type(owner) is not Lease or not (array.flags.c_contiguous and array.flags.aligned):
         return None
     return owner.block, array.__array_interface__["data"][0] - owner.block.address
 
 
+@functools.cache
+def _most_blocks() -> int:
+    return min(_MOST_BLOCKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+
+
 def are_scarce() -> bool:
     """Whether outputs should be copied out of their blocks, and not kept in them."""
-    return len(_live) > min(_MOST_BLOCKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+    return len(_live) > _most_blocks()
 
 
-def _rounded(size: int) -> int:
-    """Up by an eighth at most, so that state which grows at each step fits the blocks of the last."""
-    step = max(1 << (size.bit_length() - 4), 16 * 1024)
-    return size + -size % step
+def _capacity(size: int) -> int:
+    """Pages cost nothing until they are written, so state that grows at each step has room in the blocks of the last."""
+    return 1 << (size - 1).bit_length()
 
 
 class BlockPool:
@@ -99,12 +108,8 @@ class BlockPool:
 
     def lease(self, size: int) -> Lease:
         self._collect()
-        size = _rounded(size)
-        if spares := self._spares.get(size):
-            block = spares.pop()
-            self._account.refund(size)
-        else:
-            block = Block(size)
+        block = self._take_spare(size) or Block(_capacity(size))
+        block.used = max(block.used, size)
         lease = Lease(block)
         self._leased[weakref.ref(lease, self._ended.append)] = block
         if self._timer is None:
@@ -115,18 +120,28 @@ class BlockPool:
     def drop_spares(self, older_than: float = 0) -> None:
         self._collect()
         latest = monotonic() - older_than
-        for size, spares in list(self._spares.items()):
+        for capacity, spares in list(self._spares.items()):
             while spares and spares[0].freed <= latest:
+                self._account.refund(spares[0].used)
                 spares.popleft().unmap_in_workers()
-                self._account.refund(size)
             if not spares:
-                del self._spares[size]
+                del self._spares[capacity]
+
+    def _take_spare(self, size: int) -> Block | None:
+        """One that holds at most an eighth more memory than is needed, since only the tensor will be counted."""
+        spares = self._spares[_capacity(size)]
+        for place in range(-1, -1 - min(len(spares), _SPARES_TRIED), -1):
+            if (block := spares[place]).used <= size + size // 8:
+                del spares[place]
+                self._account.refund(block.used)
+                return block
+        return None
 
     def _collect(self) -> None:
         while self._ended:
             block = self._leased.pop(self._ended.popleft())
-            if block.size <= self._account.available() and not are_scarce():
-                self._account.charge(block.size, force=True)
+            if block.used <= self._account.available() and not are_scarce():
+                self._account.charge(block.used, force=True)
                 block.freed = monotonic()
                 self._spares[block.size].append(block)
             else:

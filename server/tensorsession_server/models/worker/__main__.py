@@ -13,18 +13,21 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from tensorsession_server.models.worker import memory, runtime, wire
+from tensorsession_server.models.worker import memory, runtime, scheduling, wire
 
 _IDLE_SECONDS = 1
 
 # The address and size of each. They are read-only, so that a kernel that runs wild spoils no tensor of the server's.
 _blocks: dict[int, tuple[int, int]] = {}
+_writers: Counter[int] = Counter()
+_protection = threading.Lock()
 
 
 def _receive(connection: socket.socket) -> tuple[Any, list[int]]:
@@ -55,16 +58,23 @@ def _array(tensor: wire.Tensor, *, writable: bool = False) -> Any:
     return np.ndarray(tensor.shape, tensor.dtype, tensor.data)
 
 
-@contextlib.contextmanager
-def _writing(blocks: Iterable[int]) -> Iterator[None]:
-    places = [_blocks[block] for block in blocks]
-    try:
-        for place in places:
-            memory.protect(*place, writable=True)
-        yield
-    finally:
-        for place in places:
-            memory.protect(*place, writable=False)
+def _open_for_writing(blocks: Iterable[int], opened: list[int]) -> None:
+    with _protection:
+        for block in blocks:
+            memory.protect(*_blocks[block], writable=True)
+            _writers[block] += 1
+            opened.append(block)
+
+
+def _close_for_writing(opened: list[int]) -> None:
+    """After the answer, so that no caller waits for it. By then the server may have reused a block, or dropped it."""
+    with _protection:
+        while opened:
+            _writers[block := opened.pop()] -= 1
+            if not _writers[block]:
+                del _writers[block]
+                if block in _blocks:
+                    memory.protect(*_blocks[block], writable=False)
 
 
 class _Channel:
@@ -75,6 +85,7 @@ class _Channel:
         self._stopped = 0
         self._connection = socket.socket(fileno=descriptor)
         self._waiting: dict[str, Any] = {}  # outputs, for blocks
+        self._written: list[int] = []
 
     def stop(self, number: int) -> None:
         """This may come before the run has been read."""
@@ -101,6 +112,7 @@ class _Channel:
             except Exception as error:
                 self._waiting, reply = {}, wire.encode(_failure(error))
             self._connection.sendall(reply)
+            _close_for_writing(self._written)
 
     def _run(self, request: wire.Run) -> wire.Outputs:
         options = self.model.new_run()
@@ -109,8 +121,8 @@ class _Channel:
             options.terminate = True
         inputs = {name: _array(tensor) for name, tensor in request.inputs.items()}
         into = {name: _array(tensor, writable=True) for name, tensor in request.into.items()}
-        with _writing(each.block for each in request.into.values()) if into else contextlib.nullcontext():
-            outputs = self.model.call(inputs, request.outputs, into, options)
+        _open_for_writing([each.block for each in request.into.values()], self._written)
+        outputs = self.model.call(inputs, request.outputs, into, options)
         tensors = {}
         for name, output in zip(request.outputs, outputs, strict=True):
             tensor = tensors[name] = wire.Tensor(output.dtype.str, output.shape)
@@ -127,11 +139,11 @@ class _Channel:
 
     def _store(self, blocks: dict[str, int]) -> wire.Outputs:
         tensors = {}
-        with _writing(blocks.values()):
-            for name, block in blocks.items():
-                output = self._waiting.pop(name)
-                tensors[name] = wire.Tensor(output.dtype.str, output.shape, None, block)
-                _array(tensors[name], writable=True)[...] = output
+        _open_for_writing(blocks.values(), self._written)
+        for name, block in blocks.items():
+            output = self._waiting.pop(name)
+            tensors[name] = wire.Tensor(output.dtype.str, output.shape, None, block)
+            _array(tensors[name], writable=True)[...] = output
         return wire.Outputs(tensors)
 
 
@@ -155,7 +167,8 @@ def _obey(control: socket.socket, channels: list[_Channel]) -> None:
             if type(request) is wire.Stop:
                 channels[request.channel].stop(request.run)
             elif request.block in _blocks:
-                memory.unmap(*_blocks.pop(request.block))
+                with _protection:
+                    memory.unmap(*_blocks.pop(request.block))
             continue
         seen, before = max(channel.running[0] for channel in channels), seen
         if before == seen != trimmed:
@@ -179,6 +192,7 @@ def _serve(control_descriptor: int, *descriptors: int) -> None:
     else:
         memory.tune_malloc(reuse=True)
         memory.allow(load.call_bytes)
+        scheduling.give_way()
         control.sendall(wire.encode(_Channel.model.description))
     threading.Event().wait()
 
