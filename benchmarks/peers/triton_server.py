@@ -16,7 +16,7 @@ from pytriton.triton import Triton, TritonConfig
 
 path, port = sys.argv[1], int(sys.argv[2])
 options = onnxruntime.SessionOptions()
-options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads take the clients' cores
+options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # as our worker has it for this model
 runtime = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 inputs, outputs = (
     [Tensor(name=each.name, dtype=np.float32, shape=tuple(each.shape[1:])) for each in tensors]

@@ -58,6 +58,10 @@ def objections(model: Any) -> Iterator[str]:
                 yield f"its op {message.op_type[:80]!r} is of the domain {message.domain[:80]!r}, which is not allowed"
 
 
+def count_nodes(model: Any) -> int:
+    return sum(isinstance(message, NodeProto) for message in _messages(model))
+
+
 def ranked(model: Any) -> set[str]:
     """The inputs and outputs that state their rank. ONNX Runtime describes the others as scalars."""
     return {each.name for each in (*model.graph.input, *model.graph.output) if each.type.tensor_type.HasField("shape")}

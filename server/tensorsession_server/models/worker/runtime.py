@@ -15,6 +15,8 @@ from onnx import TensorProto, helper
 from tensorsession_server.models.worker import memory, model_file, wire
 
 _WARNINGS, _NO_LOG = 2, 4
+# Waking the threads for each of so many nodes costs more than having them spin in between, which takes others' cores.
+_MANY_NODES = 100
 onnxruntime.set_default_logger_severity(_NO_LOG)  # errors reach their caller
 
 
@@ -28,7 +30,7 @@ def _options(threads: int, log_level: int) -> Any:
     options.log_severity_level = log_level
     options.enable_cpu_mem_arena = False  # it gives nothing back between calls, and malloc does
     options.enable_mem_pattern = False  # it keeps a plan for each set of input shapes, for ever
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # threads spin within a call, and not after
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # never between calls
     options.add_session_config_entry("session.load_model_format", "ONNX")  # ORT's own format would escape the checks
     return options
 
@@ -57,6 +59,8 @@ def _prepare(load: wire.Load, options: Any) -> tuple[str, set[str], model_file.E
     model = model_file.parse(load.file)
     if load.path is None and (objection := next(model_file.objections(model), None)):
         raise Refused(objection)
+    deep = model_file.count_nodes(model) >= _MANY_NODES
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(deep)))
     external = model_file.ExternalData(model, os.path.dirname(os.fsdecode(load.path or b"")), load.data_files)
     if files := external.files:
         buffers = [np.frombuffer(content, np.uint8) for content in files.values()]
