@@ -73,8 +73,9 @@ class Lease:
 
 def place_of(array: Array) -> tuple[Block, int] | None:
     """The block in which a worker can read `array` as it lies, and its offset there."""
-    if type(array.base) is Lease:  # it is the whole of an output
-        return array.base.block, 0
+    base: object = array.base
+    if type(base) is Lease:  # it is the whole of an output
+        return base.block, 0
     owner = owner_of(array)
     if type(owner) is not Lease or not (array.flags.c_contiguous and array.flags.aligned):
         return None
@@ -92,7 +93,7 @@ def are_scarce() -> bool:
 
 
 def _capacity(size: int) -> int:
-    """Pages cost nothing until they are written, so state that grows at each step has room in the blocks of the last."""
+    """Pages cost nothing until they are written, so state that grows at each step fits the blocks of the last."""
     return 1 << (size - 1).bit_length()
 
 
