@@ -83,7 +83,7 @@ def test_a_first_start_is_guarded_and_state_outlives_a_stop(container, hosts, wa
 
     assert "Unauthenticated" in from_afar(hosts, "", "").stderr
     staged = from_afar(hosts, "s.staging_map(shared_name='kept').put(7, [1, 2]); print(s.transport)", token)
-    assert staged.stdout == "stream\n", staged.stderr
+    assert staged.stdout == "tcp\n", staged.stderr
     assert token not in stop(container)
     assert not container.healthy()
 

@@ -119,6 +119,8 @@ class Container:
 
     def kill(self):
         if self.process is not None and self.process.poll() is None:
+            for each in psutil.Process(self.process.pid).children():  # a change of user has undone --kill-child
+                each.kill()
             self.process.kill()
             self.process.communicate()
 
