@@ -14,8 +14,8 @@ import tensorsession as ts
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def run(name, *arguments):
-    command = [sys.executable, EXAMPLES / name / "train.py", *map(str, arguments)]
+def run(name, *arguments, python=sys.executable):
+    command = [python, EXAMPLES / name / "train.py", *map(str, arguments)]
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0 and "Traceback" not in finished.stderr, finished.stderr
     return finished.stdout
@@ -52,11 +52,13 @@ def test_actors_and_a_prioritized_learner_solve_cartpole(start_server):
 @pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_language_model_trains_on_every_group_though_its_scorer_dies(start_server):
-    pytest.importorskip("transformers")
+    python = EXAMPLES.parent / ".tools" / "transformers" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("needs transformers, which scripts/install-tools installs")
     try:
         wanted = ["config.json", "model.safetensors", "tokenizer.json"]
         pytest.importorskip("huggingface_hub").snapshot_download("distilbert/distilgpt2", allow_patterns=wanted)
     except Exception as error:
         pytest.skip(f"cannot download distilbert/distilgpt2: {error}")
-    printed = run("rollouts", start_server().target, "--prompts", 4, "--kill-scorer")
+    printed = run("rollouts", start_server().target, "--prompts", 4, "--kill-scorer", python=python)
     assert sorted(re.findall(r"(?m)^prompt (\d+):", printed)) == ["0", "1", "2", "3"] and "scorer died" in printed
