@@ -110,7 +110,9 @@ def throughput(target: str) -> Iterator[list[str]]:
     import transfer_queue
     from omegaconf import OmegaConf
 
-    address = ray.init(namespace="benchmark", num_cpus=8, include_dashboard=False, logging_level="error")["address"]
+    address = ray.init("local", namespace="benchmark", num_cpus=8, include_dashboard=False, logging_level="error")[
+        "address"
+    ]
     transfer_queue.init(OmegaConf.create({"controller": {"polling_mode": True}}))  # or a stage that waits stalls all
     try:
         for label, size, batches, wanted in (("400 B", 400, 400, 10), ("28 KB", 28_240, 60, 3)):

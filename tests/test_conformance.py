@@ -18,7 +18,10 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize(("cases", "least"), [("core", 1.0), ("state", 0.97), ("control", 0.97), ("math", 0.97)])
+@pytest.mark.parametrize(
+    ("cases", "least"),
+    [("core", 1.0), *(pytest.param(name, 0.97, marks=pytest.mark.long) for name in ("state", "control", "math"))],
+)
 def test_recorded_cases_pass(start_server, cases, least):
     server = start_server()  # its own, since the cases leave their containers behind
     arguments = [f"grpc://{server.target}", CORPUS / f"{cases}.jsonl.gz", "--min-pass", str(least)]

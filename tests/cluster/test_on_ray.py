@@ -13,9 +13,8 @@ ISOLATED = [sys.executable, ROOT / "benchmarks/isolation.py"]
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    "name", ["local_ray", *(pytest.param(name, marks=pytest.mark.long) for name in ("several_nodes", "own_networks"))]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["local_ray", "several_nodes", "own_networks"])
 def test_on_ray(name):
     path = ROOT / f"tests/on_ray/test_{name}.py"
     if name == "own_networks" and not (shutil.which("ip") and shutil.which("nsenter")):

@@ -10,7 +10,7 @@ from support.restarts import StoringServer
 
 FLAGS = "--snapshot-interval", "200ms"
 
-pytestmark = pytest.mark.timeout(300 + PUTS // 500)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(300 + PUTS // 500)]
 
 
 class OneServer:

@@ -33,7 +33,7 @@ CASES = int(os.environ.get("TENSORSESSION_FUZZ_CASES", 300))
 ODD_VALUES = [None, True, -1, 0, 1, 7, 2**31, 2**62, -(2**63), 1.5, float("nan"), "", "map", "string", b""]
 ODD_VALUES += [[], {}, [[]], [2**40, 2**40], [0] * 70, "variant", "more"]
 
-pytestmark = pytest.mark.timeout(120 + CASES)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(120 + CASES)]
 
 
 def loaded(directory):

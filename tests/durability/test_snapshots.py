@@ -214,6 +214,7 @@ def test_tenants_come_back_apart(tmp_path):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 8 * 2**30, reason="it needs 8 GiB of free memory")
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_tensor_of_over_2_gib(stored, session):
     size = 2**28 + 1000

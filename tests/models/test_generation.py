@@ -25,6 +25,7 @@ def download(repository, name):
         pytest.skip(f"cannot download {repository}: {error.__cause__ or error}".splitlines()[0])
 
 
+@pytest.mark.long
 def test_text_generated_with_the_cache_in_handles_equals_onnx_runtimes(server, session, monkeypatch):
     from tokenizers import Tokenizer
 
