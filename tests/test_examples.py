@@ -39,6 +39,7 @@ def test_the_published_weights_solve_cartpole(server, session):
     assert mean_return(lambda obs: (obs @ policy["w"] > 0).astype(int)) >= 475
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_actors_and_a_prioritized_learner_solve_cartpole(start_server):
     pytest.importorskip("gymnasium")
